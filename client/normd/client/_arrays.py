@@ -1,0 +1,110 @@
+"""Takes the caller's tensors as NumPy arrays, and gives results back in the caller's kind."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from normd.wire.dtypes import NUMPY, Array
+from normd.wire.errors import InvalidArgumentError
+
+Tensor: TypeAlias = Any  # whatever `np.asarray` or DLPack takes, a torch tensor or a CuPy array
+
+
+def library_of(value: Tensor) -> Any:
+    """torch or CuPy, if the value is one of theirs. Neither is imported here."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return torch
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        return cupy
+    return None
+
+
+def refuse_gradient(name: str, tensor: Any, torch: Any) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise InvalidArgumentError(
+            f"{name} requires grad, and this call records none; detach it, call under torch.no_grad(), "
+            "or use normd.client.torch"
+        )
+
+
+def is_on_host(value: Tensor) -> bool:
+    return library_of(value) is None or bool(getattr(value, "is_cpu", False))
+
+
+def to_numpy(name: str, value: Tensor) -> Array:
+    """A view of the value if it is in host memory, and otherwise a copy."""
+    if type(value) is np.ndarray:
+        return value
+    library = library_of(value)
+    try:
+        if library is None:
+            if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+                raise ValueError("it has masked values; fill or drop them first")
+            only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+            return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+        if library.__name__ == "cupy":
+            return np.asarray(value.get())
+        refuse_gradient(name, value, library)
+        if value.dtype is library.bfloat16:
+            return np.asarray(value.detach().view(library.int16).numpy(force=True)).view(NUMPY["bfloat16"])
+        return np.asarray(value.numpy(force=True))
+    except InvalidArgumentError:
+        raise
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{name} cannot be read as an array: {error}") from error
+
+
+def like(model: Tensor, array: Array) -> Tensor:
+    """The array as a tensor of the model's kind, on its device."""
+    library = None if type(model) is np.ndarray else library_of(model)
+    if library is None:
+        return array
+    if library.__name__ == "cupy":
+        with model.device:
+            return library.asarray(array)
+    if array.dtype == NUMPY["bfloat16"]:
+        return library.from_numpy(array.view(np.int16)).view(library.bfloat16).to(model.device)
+    return library.from_numpy(array).to(model.device)
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a kernel or a message can take the array's memory as it is."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def read_span(array: Array, start: int, stop: int) -> Array:
+    """The values from `start` to `stop` in C order, flat and plain. Only those are ever copied."""
+    if is_plain(array):
+        return array.reshape(-1)[start:stop]
+    flat = np.empty(stop - start, array.dtype.newbyteorder("="))
+    for box, part in _boxes(array, flat, start):
+        part[...] = box
+    return flat
+
+
+def write_span(array: Array, start: int, flat: Array) -> None:
+    if array.flags.c_contiguous:
+        array.reshape(-1)[start : start + flat.size] = flat
+    else:
+        for box, part in _boxes(array, flat, start):
+            box[...] = part
+
+
+def _boxes(array: Array, flat: Array, start: int) -> Iterator[tuple[Array, Array]]:
+    """Pairs of equal views, of `array` and of `flat`, that cover `flat.size` values of the former from `start` on."""
+    array = np.atleast_1d(array)
+    step = math.prod(array.shape[1:])
+    while flat.size:
+        index, within = divmod(start, step)
+        if within or flat.size < step:
+            length = min(step - within, flat.size)
+            yield from _boxes(array[index], flat[:length], within)
+        else:
+            length = flat.size // step * step
+            box = array[index : index + length // step]
+            yield box, flat[:length].reshape(box.shape)
+        flat, start = flat[length:], start + length

@@ -1,0 +1,101 @@
+"""`Client` and `AsyncClient`. They differ only in how they wait."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+from normd.client._api import LayerNormBackward, LayerNormForward, Methods, Moments, RmsNormBackward, RmsNormForward
+from normd.client._arrays import Tensor
+from normd.client._handles import Handle
+from normd.client._remote import Remote
+from normd.client._transport import Info, Request, Transport
+from normd.wire.stats import ChannelStats
+
+_T = TypeVar("_T")
+_Later: TypeAlias = Coroutine[Any, Any, _T]
+
+
+class _Connected:
+    _transport: Transport
+
+    def __init__(self, target: str = "127.0.0.1:7411", *, timeout: float | None = None) -> None:
+        """Connects on first use. `timeout` is the seconds for one whole call, retries included."""
+        self._transport = Remote(target, timeout)
+
+    @classmethod
+    def local(cls, device: str = "auto", *, threads: int | None = None) -> Self:
+        """A client with no server, which runs the same kernels in this process, on up to `threads` cores."""
+        from normd.client._local import Local
+
+        client = cls.__new__(cls)
+        client._transport = Local(device, threads)
+        return client
+
+
+class Client(
+    _Connected,
+    Methods[Tensor, LayerNormForward, RmsNormForward, LayerNormBackward, RmsNormBackward, Moments, ChannelStats],
+):
+    """Safe to share between threads. It pickles as its settings."""
+
+    def put(self, array: Tensor) -> Handle:
+        """A handle that stands for a copy of a weight or bias, so that it crosses the wire once."""
+        return Handle(array)
+
+    def info(self) -> Info:
+        return self._transport.info()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, request: Request, result: Callable[..., Any]) -> Any:
+        return result(**self._transport.run(request))
+
+    def _sum_calls(self, requests: Iterable[Request], result: Callable[..., Any]) -> Any:
+        return sum(self._call(request, result) for request in requests)
+
+
+class AsyncClient(
+    _Connected,
+    Methods[
+        _Later[Tensor],
+        _Later[LayerNormForward],
+        _Later[RmsNormForward],
+        _Later[LayerNormBackward],
+        _Later[RmsNormBackward],
+        _Later[Moments],
+        _Later[ChannelStats],
+    ],
+):
+    """`Client`'s methods, awaited. Leave a call's inputs as they are until it returns."""
+
+    async def put(self, array: Tensor) -> Handle:
+        """A handle that stands for a copy of a weight or bias, so that it crosses the wire once."""
+        return Handle(array)
+
+    async def info(self) -> Info:
+        return await asyncio.to_thread(self._transport.info)
+
+    async def close(self) -> None:
+        self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(self, request: Request, result: Callable[..., Any]) -> Any:
+        return result(**await self._transport.run_async(request))
+
+    async def _sum_calls(self, requests: Iterable[Request], result: Callable[..., Any]) -> Any:
+        total: Any = 0
+        for request in requests:
+            total += await self._call(request, result)
+        return total

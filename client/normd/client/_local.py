@@ -1,0 +1,125 @@
+"""`Client.local`: the server's kernels, in the caller's process."""
+
+import asyncio
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from normd.client._arrays import is_plain
+from normd.client._card_call import run_on_card
+from normd.client._host_call import HostCall
+from normd.client._transport import Info, Request, Transport
+from normd.kernels import Backend, open_device
+from normd.wire.dtypes import NUMPY, Array
+from normd.wire.ops import OPS, Operand, Role
+from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
+from normd.wire.plans import MAX_RANK
+
+_COPIED_PIECE_BYTES = 16 << 20
+_MOST_PIECES = 16  # where nothing is copied
+
+
+@cache
+def _backend(device: str) -> Backend:
+    return open_device(device)[0]
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, so each process has its own pool."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="normd")
+
+
+class Local(Transport):
+    def __init__(self, device: str, threads: int | None = None) -> None:
+        self._device, self._backend = device, _backend(device)
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._wanted_threads = threads
+        self._threads = threads or (usable if self._backend.in_host_memory else min(usable, 4))
+
+    def __reduce__(self) -> tuple[type["Local"], tuple[str, int | None]]:
+        return Local, (self._device, self._wanted_threads)
+
+    def run(self, request: Request) -> dict[str, Any]:
+        return run_on_card(self._backend, request) or self._run_on_host(request)
+
+    async def run_async(self, request: Request) -> dict[str, Any]:
+        # A tensor on the card belongs to this thread's stream, and its call does not block.
+        if outputs := run_on_card(self._backend, request):
+            return outputs
+        call = HostCall(request)
+        await asyncio.to_thread(self._compute, call)
+        return call.result()
+
+    def info(self) -> Info:
+        backend = self._backend
+        return Info(version("normd"), backend.description, backend.fingerprint, dict.fromkeys(OPS), {"rank": MAX_RANK})
+
+    def close(self) -> None:
+        """The device and the threads are shared by all local clients."""
+
+    def _run_on_host(self, request: Request) -> dict[str, Any]:
+        call = HostCall(request)
+        self._compute(call)
+        return call.result()
+
+    def _compute(self, call: HostCall) -> None:
+        plan, everything = call.plan, whole(call.plan)
+        if not plan.size:
+            return
+        wholes = {
+            operand: plan.spelt_out(operand, call.read(operand, everything))
+            for operand in plan.inputs
+            if operand.role is Role.WHOLE
+        }
+        x = call.arrays["x"]
+        if x.nbytes <= PIECE_BYTES:
+            call.merge(everything, self._compute_piece(call, everything, wholes))
+            return
+        # The size depends on no count of threads, so neither does the order in which sums are merged.
+        piece_bytes = max(x.nbytes // _MOST_PIECES, PIECE_BYTES)
+        if plan.op.kind == "gradient":
+            piece_bytes = max(piece_bytes, min(64 * row_bytes(plan), x.nbytes))  # each piece's sums must be merged
+        if not (self._backend.in_host_memory and all(map(is_plain, (*call.arrays.values(), *call.outputs.values())))):
+            piece_bytes = min(piece_bytes, _COPIED_PIECE_BYTES)
+        if self._threads == 1:
+            for piece in cut(plan, piece_bytes):
+                call.merge(piece, self._compute_piece(call, piece, wholes))
+            return
+        pool = _pool(os.getpid(), self._threads)
+        running: deque[tuple[Piece, Future[dict[Operand, Array]]]] = deque()
+        try:
+            for piece in cut(plan, piece_bytes):
+                running.append((piece, pool.submit(self._compute_piece, call, piece, wholes)))
+                if len(running) > 2 * self._threads:
+                    call.merge(running[0][0], running[0][1].result())
+                    running.popleft()
+            for piece, future in running:
+                call.merge(piece, future.result())
+        finally:
+            wait([future for _, future in running if not future.cancel()])
+
+    def _compute_piece(self, call: HostCall, piece: Piece, wholes: dict[Operand, Array]) -> dict[Operand, Array]:
+        plan, channels = call.plan, slice(piece.first_channel, piece.first_channel + piece.problem.period)
+        inputs = {
+            operand: call.read(operand, piece) if operand.is_cut else wholes[operand][channels]
+            for operand in plan.inputs
+        }
+        parts: dict[Operand, Array] = {}
+        apart: list[Operand] = []
+        for operand in plan.outputs:
+            if operand.is_cut and is_plain(output := call.outputs[operand]):
+                parts[operand] = output.reshape(-1)[slice(*piece.bounds(operand))]
+            else:
+                shape, dtype = piece.part(operand)
+                parts[operand] = np.empty(shape, NUMPY[dtype])
+                apart += [operand] * operand.is_cut
+        self._backend.compute(piece, plan.scalar, inputs, parts)
+        for operand in apart:
+            call.write(operand, piece, parts[operand])
+        return parts

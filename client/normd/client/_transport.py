@@ -1,0 +1,68 @@
+"""What the clients need of a way to compute: a server, or the caller's own process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from normd.client._arrays import Tensor
+from normd.wire.dtypes import TensorType
+from normd.wire.ops import OPS
+from normd.wire.plans import Plan, plan_call
+
+
+class Request(NamedTuple):
+    """A call as the caller made it."""
+
+    op: str
+    inputs: dict[str, Any]  # None where absent
+    parameters: tuple[Any, ...]  # in the order of the table of ops
+    out: Tensor | None = None
+
+    def plan(self, types: tuple[tuple[str, tuple[int, ...], str], ...], output_dtype: str | None) -> Plan:
+        """`types` has the name, shape and dtype of each input that is present."""
+        try:
+            return _plan(self.op, types, output_dtype, *self.parameters)
+        except TypeError:  # a parameter that cannot be hashed, and so is not valid either
+            return _plan.__wrapped__(self.op, types, output_dtype, *self.parameters)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _plan(
+    op: str, types: tuple[tuple[str, tuple[int, ...], str], ...], output_dtype: str | None, *parameters: Any
+) -> Plan:
+    inputs = {name: TensorType(tuple(shape), dtype) for name, shape, dtype in types}
+    return plan_call(op, inputs, dict(zip(OPS[op].parameters, parameters, strict=True)), output_dtype)
+
+
+def named_outputs(plan: Plan, outputs: dict[str, Tensor]) -> dict[str, Any]:
+    """The outputs, with what else the op's result is built from."""
+    if plan.op.kind == "channel_stats":
+        outputs["count"] = plan.units * plan.problem.inner
+    return outputs
+
+
+@dataclass(frozen=True)
+class Info:
+    version: str
+    device: str
+    fingerprint: str  # equal where a row's result has the same bits
+    ops: Mapping[str, int | None]  # each with the most bytes of x in one row or sample, or None if there is no limit
+    limits: Mapping[str, int]
+
+
+class Transport(ABC):
+    @abstractmethod
+    def run(self, request: Request) -> dict[str, Any]:
+        """The op's outputs by name."""
+
+    @abstractmethod
+    async def run_async(self, request: Request) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def info(self) -> Info: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees threads and connections. A later call makes new ones."""

@@ -1,0 +1,97 @@
+"""How threads share a row that stays on the chip. These tables are the tuning.
+
+`lanes`, `vectors` and `cluster` fix the order of a row's sums, so they depend on its length and the card alone.
+"""
+
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch // 10 in (9, 10)
+
+
+class Tiling(NamedTuple):
+    lanes: int  # threads of a block on one row
+    vectors: int  # 16-byte vectors in each
+    cluster: int  # blocks on one row
+    threads: int  # in a block
+    max_threads: int
+    min_blocks: int
+    turns: int = 1  # rows that a team takes in a forward op
+    prefetch: int = 0
+    early: bool = False
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def lanes_for(length: int, vectors: int) -> int:
+    lanes = ceil_div(length, vectors)
+    return power_of_two(lanes) if lanes <= 32 else ceil_div(lanes, 32) * 32
+
+
+def forward_tiling(length: int, whole: bool, moments: bool, card: Card) -> Tiling | None:
+    """For a row of `length` vectors, the last of them `whole` or not. None if it is too long."""
+    vectors = 1 if length == 1 else 2 if length <= 16 else 4
+    cluster = power_of_two(ceil_div(length, 2048))
+    if cluster > (8 if card.has_clusters and not moments else 1):
+        return None
+    lanes = lanes_for(ceil_div(length, cluster), vectors)
+    return Tiling(lanes, vectors, cluster, 128 if lanes <= 32 else lanes, 512, 2)
+
+
+def gradient_tiling(length: int, whole: bool, card: Card) -> Tiling | None:
+    vectors = 1 if length == 1 else 2
+    cluster = power_of_two(ceil_div(length, 1024))
+    if cluster > (8 if card.has_clusters else 1):
+        return None
+    lanes = lanes_for(ceil_div(length, cluster), vectors)
+    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else 512 // lanes * lanes, 512, 1, prefetch=1)
+
+
+def tile_tiling(length: int) -> Tiling:
+    """For the last pass over a row, whose statistics are known. A longer row is cut into tiles."""
+    vectors = 1 if length == 1 else 2 if length <= 16 else 4
+    lanes = min(lanes_for(length, vectors), 256)
+    return Tiling(lanes, vectors, 1, 128 if lanes <= 32 else lanes, 512, 2)
+
+
+def gradient_tile_tiling() -> Tiling:
+    return Tiling(256, 2, 1, 256, 256, 2)
+
+
+def resident_rows(blocks: int, tiles: int, tiling: Tiling) -> int:
+    """How many sets of `tiles` blocks run at once, if `blocks` blocks would."""
+    # A cluster must lie within one of the card's partitions, which leaves some multiprocessors over.
+    return blocks * (9 if tiling.cluster > 2 else 10) // (10 * tiles)
+
+
+def run_tiling(length: int, channels: int, card: Card) -> tuple[int, int]:
+    """(tiles, lanes) for a statistic of `length` vectors. `channels` is their number, or 0 if it must not matter."""
+    lanes = min(power_of_two(ceil_div(length, 8)), 256)
+    if not channels:
+        return ceil_div(length, 4096), lanes
+    wanted = card.multiprocessors * 8
+    return min(max(wanted // channels, 1), ceil_div(length, 2048)), lanes
+
+
+def run_settings(gradient: bool) -> dict[str, int]:
+    return {"vectors": 2 if gradient else 4, "max_threads": 512, "min_blocks": 2}
+
+
+def column_steps(length: int, alone: bool, card: Card) -> int:
+    """Vectors for each thread to sum, of a sample of `length`. If `alone`, no other sample helps to fill the card."""
+    if not alone:
+        return 32
+    wave = card.multiprocessors * 2 * 256
+    return max(ceil_div(length, wave * ceil_div(length, wave * 128)) * 21 // 20, 8)

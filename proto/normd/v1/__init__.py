@@ -1,0 +1,1 @@
+"""The `normd.v1` protocol: `normd.proto` and the stubs generated from it."""

@@ -1,0 +1,1 @@
+"""What both ends agree on, free of I/O. Only `messages` and `framing` know of protobuf."""
