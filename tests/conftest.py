@@ -1,6 +1,9 @@
+import tempfile
+
 import hypothesis
 import pytest
 
+from normd.cli.processes import ServerProcess
 from normd.client import Client
 from tests.servers import devices
 
@@ -15,5 +18,26 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def client(device):
-    return Client.local(device)
+def server(device):
+    """Its addresses are a TCP port and then a Unix socket."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ServerProcess("--device", device, "--workers", "2", "--listen", f"unix:{folder}/normd") as started,
+    ):
+        yield started
+
+
+@pytest.fixture(scope="session")
+def remote(server):
+    with Client(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session", params=["local", "tcp", "unix"])
+def client(request, device):
+    """The same suite runs in process, over TCP, and through shared memory."""
+    if request.param == "local":
+        yield Client.local(device)
+    else:
+        with Client(request.getfixturevalue("server").addresses[request.param == "unix"]) as connected:
+            yield connected

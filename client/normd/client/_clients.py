@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
+from numpy.typing import DTypeLike
+
 from normd.client._api import LayerNormBackward, LayerNormForward, Methods, Moments, RmsNormBackward, RmsNormForward
 from normd.client._arrays import Tensor
 from normd.client._handles import Handle
 from normd.client._remote import Remote
 from normd.client._transport import Info, Request, Transport
+from normd.wire.dtypes import Array
 from normd.wire.stats import ChannelStats
 
 _T = TypeVar("_T")
@@ -41,6 +44,10 @@ class Client(
     def put(self, array: Tensor) -> Handle:
         """A handle that stands for a copy of a weight or bias, so that it crosses the wire once."""
         return Handle(array)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        """An array that a server on a `unix:` target reads and writes in place. Elsewhere it is a plain array."""
+        return self._transport.empty(shape, dtype)
 
     def info(self) -> Info:
         return self._transport.info()
@@ -78,6 +85,10 @@ class AsyncClient(
     async def put(self, array: Tensor) -> Handle:
         """A handle that stands for a copy of a weight or bias, so that it crosses the wire once."""
         return Handle(array)
+
+    async def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        """An array that a server on a `unix:` target reads and writes in place. Elsewhere it is a plain array."""
+        return self._transport.empty(shape, dtype)
 
     async def info(self) -> Info:
         return await asyncio.to_thread(self._transport.info)

@@ -8,7 +8,7 @@ from normd.client._arrays import Tensor, to_numpy
 from normd.wire.dtypes import Array, TensorType, name_of
 from normd.wire.plans import check_tensor
 
-_NUMBERS = itertools.count(1)
+new_number = itertools.count(1).__next__  # for whatever a stream keeps
 
 
 class Handle:
@@ -19,7 +19,7 @@ class Handle:
         check_tensor("the array", TensorType(given.shape, name_of(given.dtype)))
         self.array: Array = np.array(given, given.dtype.newbyteorder("="), order="C")
         self.array.flags.writeable = False
-        self.number = next(_NUMBERS)
+        self.number = new_number()
         self.on_cards: dict[object, Tensor] = {}  # copies that a local client made
 
     def __reduce__(self) -> tuple[type["Handle"], tuple[Array]]:

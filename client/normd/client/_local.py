@@ -58,7 +58,9 @@ class Local(Transport):
 
     def info(self) -> Info:
         backend = self._backend
-        return Info(version("normd"), backend.description, backend.fingerprint, dict.fromkeys(OPS), {"rank": MAX_RANK})
+        return Info(
+            version("normd"), backend.description, backend.fingerprint, dict.fromkeys(OPS), {"rank": MAX_RANK}, {}
+        )
 
     def close(self) -> None:
         """The device and the threads are shared by all local clients."""

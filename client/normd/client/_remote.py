@@ -1,2 +1,148 @@
-class Remote:
-    pass
+"""The transport to a server. Sync and async calls differ only in how they wait for a `RemoteCall` to end."""
+
+import asyncio
+import math
+import numbers
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import grpc
+import numpy as np
+
+from normd.client._channels import open_channel, translated
+from normd.client._host_call import HostCall
+from normd.client._remote_call import RemoteCall
+from normd.client._shared import Region
+from normd.client._streams import Streams
+from normd.client._transport import Info, Request, Transport
+from normd.v1 import normd_pb2 as pb
+from normd.wire.dtypes import Array
+from normd.wire.errors import DeadlineExceededError, InvalidArgumentError
+from normd.wire.messages import SERVICE
+
+_INFO_SECONDS = 10
+
+
+class Remote(Transport):
+    def __init__(self, target: str, timeout: float | None) -> None:
+        if not isinstance(target, str) or not target or target.startswith(("http://", "https://")):
+            raise InvalidArgumentError(
+                f"target is {target!r}; it must be like 127.0.0.1:7411, dns:///name:7411 or unix:/path"
+            )
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+            raise InvalidArgumentError(f"timeout is {timeout!r}; it must be a number of seconds above 0, or None")
+        self._target = target
+        self._timeout = None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)
+        self._lock = threading.Lock()
+        self._streams: Streams | None = None
+        self._close: Callable[[], object] = lambda: None
+        self._waker: _Waker | None = None
+
+    def __reduce__(self) -> tuple[type["Remote"], tuple[str, float | None]]:
+        return Remote, (self._target, self._timeout)
+
+    def run(self, request: Request) -> dict[str, Any]:
+        host = HostCall(request)
+        if host.plan.size:
+            ended = threading.Lock()
+            ended.acquire()
+            call = self._call(host, ended.release)
+            try:
+                call.start(host)
+                if not ended.acquire(timeout=-1 if self._timeout is None else max(call.deadline - time.monotonic(), 0)):
+                    call.end(self._late())
+            except BaseException as interruption:
+                call.end(interruption)
+                raise
+            if call.error:
+                raise call.error
+        return host.result()
+
+    async def run_async(self, request: Request) -> dict[str, Any]:
+        host = HostCall(request)
+        if host.plan.size:
+            loop, waker = asyncio.get_running_loop(), self._waker
+            if waker is None or waker.loop is not loop:
+                waker = self._waker = _Waker(loop)
+            ended = loop.create_future()
+            call = self._call(host, partial(waker.wake, ended))
+            timer = self._timeout and loop.call_later(self._timeout, lambda: call.end(self._late()))
+            try:
+                call.start(host)
+                await ended
+            except BaseException as interruption:
+                call.end(interruption)
+                raise
+            finally:
+                if timer:
+                    timer.cancel()
+            if call.error:
+                raise call.error
+        return host.result()
+
+    def empty(self, shape: Any, dtype: Any) -> Array:
+        model = np.broadcast_to(np.empty((), dtype), shape)
+        if not self._target.startswith("unix:") or not model.nbytes or model.dtype.hasobject:
+            return super().empty(shape, dtype)
+        return np.ndarray(model.shape, model.dtype, Region.create(model.nbytes))
+
+    def info(self) -> Info:
+        try:
+            with open_channel(self._target) as channel:
+                ask: Any = channel.unary_unary(f"/{SERVICE}/Info")
+                info = pb.InfoResponse.FromString(ask(b"", timeout=self._timeout or _INFO_SECONDS))
+        except grpc.RpcError as failure:
+            raise translated(failure, self._target) from None
+        ops = {op.name: op.max_row_bytes or None for op in info.ops}
+        limits, usage = (
+            {field.name: getattr(part, field.name) for field in part.DESCRIPTOR.fields}
+            for part in (info.limits, info.usage)
+        )
+        return Info(info.version, info.device, info.fingerprint, ops, limits, usage)
+
+    def close(self) -> None:
+        with self._lock:
+            self._streams, close = None, self._close
+        close()
+
+    def _call(self, host: HostCall, ended: Callable[[], None]) -> RemoteCall:
+        streams = self._streams
+        if streams is None:
+            with self._lock:
+                if self._streams is None:
+                    self._streams = Streams(self._target)
+                    self._close = weakref.finalize(self, self._streams.close)
+                streams = self._streams
+        return RemoteCall(streams, host, math.inf if self._timeout is None else time.monotonic() + self._timeout, ended)
+
+    def _late(self) -> DeadlineExceededError:
+        return DeadlineExceededError(
+            f"the server at {self._target} did not answer within the timeout of {self._timeout} s"
+        )
+
+
+class _Waker:
+    """Completes an event loop's futures from other threads, with one wake-up for all that end together."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._ready: deque[asyncio.Future[None]] = deque()
+        self._scheduled = False
+
+    def wake(self, future: asyncio.Future[None]) -> None:
+        self._ready.append(future)
+        if not self._scheduled and not self.loop.is_closed():
+            self._scheduled = True
+            self.loop.call_soon_threadsafe(self._complete)
+
+    def _complete(self) -> None:
+        self._scheduled = False
+        while self._ready:
+            future = self._ready.popleft()
+            if not future.done():
+                future.set_result(None)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from normd.client._arrays import Tensor
-from normd.wire.dtypes import TensorType
+from normd.wire.dtypes import Array, TensorType
 from normd.wire.ops import OPS
 from normd.wire.plans import Plan, plan_call
 
@@ -50,6 +52,7 @@ class Info:
     fingerprint: str  # equal where a row's result has the same bits
     ops: Mapping[str, int | None]  # each with the most bytes of x in one row or sample, or None if there is no limit
     limits: Mapping[str, int]
+    usage: Mapping[str, float]  # a server's work since it started
 
 
 class Transport(ABC):
@@ -59,6 +62,9 @@ class Transport(ABC):
 
     @abstractmethod
     async def run_async(self, request: Request) -> dict[str, Any]: ...
+
+    def empty(self, shape: Any, dtype: Any) -> Array:
+        return np.empty(shape, dtype)
 
     @abstractmethod
     def info(self) -> Info: ...

@@ -47,6 +47,14 @@ class Backend(ABC):
         """Lets the device work in place on a range of host memory. Returns the address by which jobs refer to it."""
 
     @abstractmethod
+    def detach(self, address: int) -> None:
+        """Undoes `attach`, once no job uses the range."""
+
+    @abstractmethod
+    def is_sound(self) -> bool:
+        """Whether the device still works, after a failure. If not, only a new process can use it."""
+
+    @abstractmethod
     def warm_up(self) -> None:
         """Compiles the kernels of the common calls, or loads them from the cache on disk."""
 

@@ -86,25 +86,47 @@ class Put(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, handle: _Optional[int] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Share(_message.Message):
+    __slots__ = ("handle", "ticket")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    ticket: bytes
+    def __init__(self, handle: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("name", "handle", "offset")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    handle: int
+    offset: int
+    def __init__(self, name: _Optional[str] = ..., handle: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
 class Call(_message.Message):
-    __slots__ = ("id", "size", "timeout", "operation", "put", "block_rows", "span", "continuation")
+    __slots__ = ("id", "size", "timeout", "operation", "put", "share", "block_rows", "span", "continuation", "placements")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROWS_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     size: int
     timeout: float
     operation: Operation
     put: Put
+    share: Share
     block_rows: int
     span: Span
     continuation: bool
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., timeout: _Optional[float] = ..., operation: _Optional[_Union[Operation, _Mapping]] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., block_rows: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., continuation: bool = ...) -> None: ...
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., timeout: _Optional[float] = ..., operation: _Optional[_Union[Operation, _Mapping]] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., block_rows: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., continuation: bool = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -181,31 +203,53 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., max_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("message_bytes", "rank", "piece_bytes", "handle_bytes", "handles", "stall_seconds")
+    __slots__ = ("message_bytes", "rank", "piece_bytes", "handle_bytes", "handles", "stall_seconds", "streams", "queued_bytes", "shared_regions", "shared_bytes")
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HANDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HANDLES_FIELD_NUMBER: _ClassVar[int]
     STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_REGIONS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     message_bytes: int
     rank: int
     piece_bytes: int
     handle_bytes: int
     handles: int
     stall_seconds: int
-    def __init__(self, message_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., handle_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., stall_seconds: _Optional[int] = ...) -> None: ...
+    streams: int
+    queued_bytes: int
+    shared_regions: int
+    shared_bytes: int
+    def __init__(self, message_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., handle_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., stall_seconds: _Optional[int] = ..., streams: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., shared_regions: _Optional[int] = ..., shared_bytes: _Optional[int] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("launches", "pieces", "queue_seconds", "compute_seconds")
+    LAUNCHES_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    launches: int
+    pieces: int
+    queue_seconds: float
+    compute_seconds: float
+    def __init__(self, launches: _Optional[int] = ..., pieces: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "device", "fingerprint", "ops", "limits")
+    __slots__ = ("version", "device", "fingerprint", "ops", "limits", "usage")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     fingerprint: str
     ops: _containers.RepeatedCompositeFieldContainer[OpInfo]
     limits: Limits
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    usage: Usage
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...

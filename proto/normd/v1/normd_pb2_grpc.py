@@ -83,6 +83,9 @@ class NormServiceServicer(object):
         Read while you write. The server stops reading while its answers are not being read, and ends a stream that makes
         no progress in the middle of a call for `Limits.stall_seconds` with DEADLINE_EXCEEDED.
 
+        The response's initial metadata has `normd-crowded` if another of the server's processes has fewer streams. A new
+        connection may then reach that one.
+
         A failed call spoils no other. The stream itself ends with INVALID_ARGUMENT only if a message is not protobuf, or
         carries bytes that belong to no call.
         """

@@ -4,6 +4,7 @@ Protobuf reads and writes the headers. The `data` field is joined and sliced by 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -12,7 +13,7 @@ from normd.wire.errors import InvalidArgumentError
 
 MESSAGE_BYTES = 4 << 20
 _FILL = MESSAGE_BYTES - 64  # leaves room for the data field's own tag and length
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_VARINT, _BYTES = 0, 2
 _HEADERS_TAG, _DATA_TAG = 3 << 3 | _BYTES, 15 << 3 | _BYTES
 _NOTHING = memoryview(b"")
 
@@ -75,32 +76,31 @@ def _prefix(tag: int, length: int) -> bytes:
     return bytes([*encoded, length])
 
 
-def unpack(kind: type[M], raw: bytes) -> tuple[M, memoryview]:
-    """A message without its `data`, and that as a view of `raw`. Any legal encoding is accepted."""
-    view = memoryview(raw)
+def parse(kind: type[M], raw: bytes) -> M:
     try:
-        position = 0
-        while position < len(raw):
+        return kind.FromString(raw)
+    except DecodeError:
+        raise InvalidArgumentError(f"the message is not a valid {kind.__name__}") from None
+
+
+def unpack(kind: type[M], raw: bytes) -> tuple[M, memoryview]:
+    """A message's other fields, and its `data`: a view of `raw` if it comes last. Any legal encoding is accepted."""
+    position = 0
+    with suppress(IndexError):
+        while True:
             start = position
             tag, position = _varint(raw, position)
             if tag & 7 == _BYTES:
                 length, position = _varint(raw, position)
                 if tag == _DATA_TAG and position + length == len(raw):
-                    message = kind.FromString(raw[:start])
-                    message.ClearField("data")  # of several, the last one counts
-                    return message, view[position:]
+                    return parse(kind, raw[:start]), memoryview(raw)[position:]
                 position += length
             elif tag & 7 == _VARINT:
                 position = _varint(raw, position)[1]
-            elif tag & 7 in (_FIXED64, _FIXED32):
-                position += 8 if tag & 7 == _FIXED64 else 4
             else:
                 break
-        # The data is not the last field, or there is none.
-        message = kind.FromString(raw)
-        return message, memoryview(message.data)  # type: ignore[attr-defined]
-    except (DecodeError, IndexError):
-        raise InvalidArgumentError(f"the message is not a valid {kind.__name__}") from None
+    message = parse(kind, raw)
+    return message, memoryview(message.data)  # type: ignore[attr-defined]
 
 
 def _varint(raw: bytes, position: int) -> tuple[int, int]:
@@ -114,7 +114,7 @@ def _varint(raw: bytes, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
             return value, position
-    raise DecodeError
+    raise IndexError
 
 
 class _Sized(Protocol):

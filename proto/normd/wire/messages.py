@@ -8,10 +8,27 @@ import grpc
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import NUMPY, TensorType
 from normd.wire.errors import BY_STATUS, InvalidArgumentError, NormdError
+from normd.wire.framing import MESSAGE_BYTES
 from normd.wire.ops import Operand, Slot
 from normd.wire.plans import Plan, plan_call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NormService"].full_name
+CROWDED = "normd-crowded"
+SHARING_SUFFIX = ".shm"
+HANDLE_BYTES = 64 << 20  # on one stream
+HANDLES = 4096
+
+TRANSPORT_OPTIONS = [
+    # A fixed window, which bounds what a stream that is not being read can buffer.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MESSAGE_BYTES),
+    ("grpc.http2.max_frame_size", MESSAGE_BYTES),
+    # A silent peer is given up within 20 s.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", 15_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 _DTYPES = {pb.DataType.Value(f"DATA_TYPE_{name.upper()}"): name for name in NUMPY}
 _LAYOUTS = {pb.LAYOUT_NCHW: "nchw", pb.LAYOUT_NHWC: "nhwc"}

@@ -25,10 +25,14 @@ class Piece(NamedTuple):
         step = self.problem.unit if operand.role is Role.PER_ROW else 1
         return self.start // step, self.stop // step
 
+    def size_of(self, operand: Operand) -> int:
+        """How many values of an operand a kernel reads or writes for this piece."""
+        if operand.role is Role.VALUES:
+            return self.stop - self.start
+        return self.units if operand.role is Role.PER_ROW else self.problem.period
+
     def part(self, operand: Operand) -> TensorType:
-        """What a kernel reads or writes of an operand for this piece, flat."""
-        size = {Role.VALUES: self.stop - self.start, Role.PER_ROW: self.units}.get(operand.role, self.problem.period)
-        return TensorType((size,), self.problem.dtypes[operand.slot])
+        return TensorType((self.size_of(operand),), self.problem.dtypes[operand.slot])
 
 
 def whole(plan: Plan) -> Piece:

@@ -54,6 +54,12 @@ class CpuBackend(Backend):
     def attach(self, address: int, size: int) -> int:
         return address
 
+    def detach(self, address: int) -> None:
+        """The CPU keeps nothing for a range."""
+
+    def is_sound(self) -> bool:
+        return True
+
     def warm_up(self) -> None:
         for plan in common_plans([16]):
             self._run({plan.problem: b""})

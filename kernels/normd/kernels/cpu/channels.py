@@ -30,10 +30,10 @@ from normd.kernels.cpu.operands import (
     SPREAD,
     UNITS,
     WEIGHT,
-    X,
-    Y,
     Job,
     Shape,
+    X,
+    Y,
     read_any,
     scalar_of,
 )

@@ -109,6 +109,17 @@ class CudaBackend(Backend):
         runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)
         return int(runtime.pointerGetAttributes(address).devicePointer)
 
+    def detach(self, address: int) -> None:
+        runtime.setDevice(self.index)
+        runtime.hostUnregister(address)
+
+    def is_sound(self) -> bool:
+        try:
+            self._lane().wait()
+        except runtime.CUDARuntimeError:
+            return False
+        return True
+
     def warm_up(self) -> None:
         plans = common_plans([4, 64, 100, 768, 1001, 4096])
         programs = [program(plan.problem, plan.units, True, True, self._card) for plan in plans]

@@ -26,7 +26,7 @@ KERNEL run(const __grid_constant__ Launch launch) {
 #pragma unroll
         for (int i = 0; i < V; ++i) sums[i] = held.x[k][i] + held.other[k][i];
         held.x[k] = Pack<T, V>::rounded(sums);
-        totals.write(k, (Y*)job.first + offset + strip.position(k), held.x[k], held.strip.count(k));
+        totals.write(k, (Y*)job.first + offset + strip.position(k), Pack<Y, V>::rounded(sums), held.strip.count(k));
       }
       if constexpr (GIVEN) continue;
     }

@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or newer is needed beforehand.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra for the card's driver, if there is a card.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+DEVICE ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),server)
+
+# Generated stubs refuse a protobuf older than their generator, so this is the one for the oldest that normd supports.
+GENERATOR := grpcio-tools==1.71.0
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/normd.proto
+
+.PHONY: demo test lint format stubs check-stubs check-kernels
+.PRECIOUS: $(VENV)/extra-%
+
+demo: $(VENV)/extra-$(DEVICE)
+	$(BIN)/normd demo
+
+test: $(VENV)/extra-$(DEVICE) $(VENV)/extra-test
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/extra-test $(VENV)/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: $(VENV)/extra-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+stubs: .venv-protoc/ready
+	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
+
+check-stubs: .venv-protoc/ready
+	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
+	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
+	for stub in $$fresh/normd/v1/*; do diff -u proto/normd/v1/$${stub##*/} $$stub || exit; done
+
+# NVRTC needs no card.
+check-kernels: $(VENV)/extra-$(if $(CUDA),$(DEVICE),cuda13)
+	$(BIN)/python -m tests.compile_kernels
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-protoc/ready:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/python -m pip install --quiet $(GENERATOR)
+	touch $@

@@ -1,0 +1,20 @@
+"""`normd info`"""
+
+from typing import Annotated
+
+import typer
+
+from normd.cli.serve import DEFAULT_ADDRESS
+from normd.client import Client
+
+
+def info(server: Annotated[str, typer.Option(help="HOST:PORT or unix:PATH.")] = DEFAULT_ADDRESS) -> None:
+    """Describe a server. Exits 0 only if it is ready."""
+    found = Client(server).info()
+    typer.echo(f"normd {found.version} on {found.device}, fingerprint {found.fingerprint}")
+    typer.echo("ops, with the most bytes in a row or sample:")
+    for name, limit in found.ops.items():
+        typer.echo(f"  {name:22}{f'{limit:,}' if limit else 'any':>16}")
+    typer.echo("limits:")
+    for name, limit in found.limits.items():
+        typer.echo(f"  {name:22}{limit:>16,}")

@@ -1,0 +1,86 @@
+"""Memory that a server on the same host reads and writes in place."""
+
+import mmap
+import os
+import socket
+import weakref
+from collections import deque
+
+import numpy as np
+
+from normd.client._handles import new_number
+from normd.v1 import normd_pb2 as pb
+from normd.wire.dtypes import Array
+from normd.wire.errors import UnavailableError
+from normd.wire.messages import SHARING_SUFFIX, read_error
+from normd.wire.pieces import PIECE_BYTES
+
+_PINNING_SECONDS = 120
+
+
+class Region(mmap.mmap):
+    """A memfd. Arrays on it keep it alive, as their base."""
+
+    number: int
+    descriptor: int
+    address: int
+
+    @staticmethod
+    def create(size: int) -> "Region":
+        import fcntl  # Linux only, as the server is
+
+        descriptor = os.memfd_create("normd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(descriptor, size)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            region = Region(descriptor, size)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        weakref.finalize(region, os.close, descriptor)
+        region.number, region.descriptor = new_number(), descriptor
+        region.address = np.frombuffer(region, np.uint8).ctypes.data
+        return region
+
+
+def locate(array: Array) -> tuple[Region, int] | None:
+    """The region and the offset of a plain array, if it lies in one."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return (base, array.ctypes.data - base.address) if isinstance(base, Region) else None
+
+
+def ticket_for(region: Region, target: str) -> bytes:
+    path = target.removeprefix("unix:").removeprefix("//") + SHARING_SUFFIX
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
+            side.settimeout(_PINNING_SECONDS)
+            side.connect(path)
+            socket.send_fds(side, [b"\0"], [region.descriptor])
+            reply = side.recv(4096)
+    except OSError as error:
+        raise UnavailableError(f"cannot share memory through {path}: {error}") from None
+    if not reply.startswith(b"\0"):
+        raise read_error(pb.Error.FromString(reply)) if reply else UnavailableError(f"{path} closed without an answer")
+    return reply[1:]
+
+
+class Staging:
+    """Slots through which the pieces of ordinary arrays pass. A slot is reused only once the server has answered for it."""
+
+    SLOT_BYTES = 2 * PIECE_BYTES + 4096
+    _SLOTS = 4
+
+    def __init__(self) -> None:
+        self._region: Region | None = None
+        self._free = deque(range(0, self._SLOTS * self.SLOT_BYTES, self.SLOT_BYTES))
+
+    def take(self) -> tuple[Region, int] | None:
+        if not self._free:
+            return None
+        self._region = self._region or Region.create(self._SLOTS * self.SLOT_BYTES)
+        return self._region, self._free.pop()
+
+    def give_back(self, offset: int) -> None:
+        self._free.append(offset)

@@ -1,0 +1,168 @@
+"""One connection to a server, with one long-lived stream on it: a thread that writes, and one that reads."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import grpc
+
+from normd.client._channels import open_channel, translated
+from normd.client._kept import Kept
+from normd.v1 import normd_pb2 as pb
+from normd.wire.errors import NormdError, UnavailableError
+from normd.wire.framing import Buffer, Deframer, Frame, pack, unpack
+from normd.wire.messages import CROWDED, SERVICE, read_error
+
+_MESSAGE_BYTES = (
+    512 << 10
+)  # of small calls in one message: enough to share its cost, few enough that both ends stay busy
+_DIALS = 8  # in search of the front end with the fewest streams
+
+
+class Flight(Protocol):
+    """One piece on its way to a server and back."""
+
+    id: int
+
+    def write(self, kept: Kept, frames: list[Frame]) -> None:
+        """Adds the frames that send it."""
+
+    def receive(self, result: pb.Result, payload: list[Buffer]) -> None:
+        """Takes one whole part of its answer."""
+
+    def fail(self, error: NormdError) -> None: ...
+
+
+class Stream:
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._outbox: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._kept = Kept(target, weakref.WeakMethod(self._wake))
+        self._rpc: Any = None
+        self.flights: dict[int, Flight] = {}
+        self.error: NormdError | None = None  # why it has ended
+        self.draining = False
+        self.reader = threading.Thread(target=self._run, name="normd-stream", daemon=True)
+        self.reader.start()
+
+    def send(self, flight: Flight) -> bool:
+        """False if the stream has ended."""
+        with self._lock:
+            if self.error:
+                return False
+            self.flights[flight.id] = flight
+        self._outbox.put(flight)
+        return True
+
+    def close(self, error: NormdError) -> None:
+        with self._lock:
+            self.error = self.error or error
+            flights, self.flights, rpc = self.flights, {}, self._rpc
+        self._wake()
+        if rpc:
+            rpc.cancel()
+        for flight in list(flights.values()):
+            flight.fail(self.error)
+
+    def _wake(self) -> None:
+        self._outbox.put(None)
+
+    def _run(self) -> None:
+        error: NormdError = UnavailableError(f"the server at {self._target} closed the stream")
+        try:
+            for dial in range(_DIALS):
+                with open_channel(self._target) as channel:
+                    if self._converse(channel, choosy=dial < _DIALS - 1):
+                        break
+        except grpc.RpcError as failure:
+            error = translated(failure, self._target)
+        except Exception as failure:
+            error = NormdError(f"the stream to {self._target} failed: {failure!r}")
+        self.close(error)
+
+    def _converse(self, channel: grpc.Channel, choosy: bool) -> bool:
+        """Uses a connection until it ends. False if it was given up at once, for a better one."""
+        decided, accepted = threading.Event(), False
+
+        def requests() -> Iterator[bytes]:
+            decided.wait()
+            if accepted:
+                yield from self._messages()
+
+        rpc: Any = channel.stream_stream(f"/{SERVICE}/Stream")(requests())
+        try:
+            with self._lock:
+                self._rpc = rpc
+                if self.error:
+                    return True
+            if (CROWDED, "1") in (rpc.initial_metadata() or ()) and choosy and not self._target.startswith("unix:"):
+                return False
+            accepted = True
+        finally:
+            decided.set()
+        self._read(rpc)
+        return True
+
+    def _messages(self) -> Iterator[bytes]:
+        """Whatever has been queued while the last message was written goes into the next."""
+        outbox, kept = self._outbox, self._kept
+        try:
+            while not self.error:
+                flight, size = outbox.get(), 0
+                frames: list[Frame] = []
+                if released := kept.take_released():
+                    yield pb.StreamRequest(release=released).SerializeToString()
+                while True:
+                    if flight is not None:
+                        size += self._write(flight, frames)
+                    if size >= _MESSAGE_BYTES or outbox.empty():
+                        break
+                    flight = outbox.get()
+                del flight  # an idle stream keeps no caller's arrays alive
+                yield from pack(frames)
+                if kept.released:
+                    self._wake()
+        except Exception as failure:
+            self.close(NormdError(f"the stream to {self._target} failed: {failure!r}"))
+
+    def _write(self, flight: Flight, frames: list[Frame]) -> int:
+        count = len(frames)
+        try:
+            flight.write(self._kept, frames)
+        except NormdError as error:
+            if self.flights.pop(flight.id, None):
+                flight.fail(error)
+        if len(frames) == count:
+            self.flights.pop(flight.id, None)
+            return 0
+        return frames[-1].size + 256
+
+    def _read(self, responses: Iterator[bytes]) -> None:
+        deframer: Deframer[pb.Result] = Deframer()
+        payload: list[Buffer] = []
+        for raw in responses:
+            message, data = unpack(pb.StreamResponse, raw)
+            self.draining |= message.draining
+            chunks = deframer.feed(list(message.results), data)
+            for index, (result, chunk, first, fault) in enumerate(chunks, 1):
+                if fault:
+                    raise NormdError(f"the server's answer is malformed: {fault}")
+                payload = [chunk] if first else [*payload, chunk]
+                if index < len(chunks) or not deframer.expecting:
+                    self._deliver(result, payload)
+                    payload = []
+
+    def _deliver(self, result: pb.Result, payload: list[Buffer]) -> None:
+        flight = self.flights.get(result.id)
+        if flight is None:
+            return
+        if result.HasField("error"):
+            self.flights.pop(result.id, None)
+            flight.fail(read_error(result.error))
+        else:
+            flight.receive(result, payload)
+            if result.last:
+                self.flights.pop(result.id, None)

@@ -1,0 +1,1 @@
+"""The server: a supervisor, several gRPC front ends, and one engine that drives the device."""

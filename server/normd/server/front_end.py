@@ -1,0 +1,77 @@
+"""A front-end process: a gRPC server on an event loop, which shares its ports with the others."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import time
+from multiprocessing.connection import Connection
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from normd.server import board
+from normd.server.children import EngineReport, FrontEndOrders, exit_with_supervisor, join_supervisor
+from normd.server.engine_client import EngineClient
+from normd.server.service import Service
+from normd.server.settings import DRAIN_SECONDS
+from normd.wire.messages import SERVICE, TRANSPORT_OPTIONS
+
+_OPTIONS = [
+    *TRANSPORT_OPTIONS,
+    ("grpc.so_reuseport", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # lets callers' keepalive pings pass
+]
+
+
+async def _serve(line: Connection, orders: FrontEndOrders, report: EngineReport) -> None:
+    loop, engine, stopping = asyncio.get_running_loop(), EngineClient(orders, report), asyncio.Event()
+    await loop.create_unix_connection(lambda: engine, sock=socket.socket(fileno=orders.link))
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+
+    server, service, healthy = grpc.aio.server(options=_OPTIONS), Service(engine, report), health.aio.HealthServicer()
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, service.handlers())])
+    health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
+    await healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    os.umask(0o177)  # a Unix socket is its owner's alone
+    for address in orders.addresses:
+        server.add_insecure_port(address)
+    await server.start()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    line.send("ready")
+
+    watching = asyncio.create_task(_watch(engine, service))
+    await stopping.wait()
+    await healthy.enter_graceful_shutdown()
+    for session in service.sessions:
+        session.drain()
+    await server.stop(DRAIN_SECONDS)
+    watching.cancel()
+
+
+async def _watch(engine: EngineClient, service: Service) -> None:
+    while True:
+        engine.row.cells[board.HEARTBEATS] += 1
+        now = time.monotonic()
+        for session in service.sessions:
+            session.check_progress(now)
+        await asyncio.sleep(1)
+
+
+def main() -> None:
+    line, orders = join_supervisor()
+    try:
+        report = line.recv()
+    except EOFError:
+        return
+    exit_with_supervisor(line)
+    uvloop.run(_serve(line, orders, report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What `normd serve` is told, and the limits that it keeps."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+MiB = 1 << 20
+
+# The arena: a part for each front end, which it holds only while the device works, and a part that they lease from.
+OWN_ARENA_BYTES = 24 * MiB
+LEASED_ARENA_BYTES = 1281 * MiB  # a 256 MiB row of halves, with a float32 weight and bias
+BATCH_BYTES = 8 * MiB  # the most that a call may take of a front end's own part
+
+STREAMS = 128  # on one front end
+STREAM_BYTES = 16 * MiB  # of calls and answers, beyond which a stream is not read
+QUEUED_BYTES = 64 * MiB  # that may wait for a front end's own part
+STALL_SECONDS = 20
+DRAIN_SECONDS = 25
+SHARED_REGIONS = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: tuple[str, ...]
+    metrics: str
+    device: str
+    workers: int
+    insecure: bool = False
+
+
+def _cgroup_limit(name: str) -> float:
+    """A container's limit, such as "200000 100000" for cpu.max, or infinity."""
+    try:
+        limit, *period = Path("/sys/fs/cgroup", name).read_text().split()
+        return int(limit) / int(period[0] if period else 1)
+    except (OSError, ValueError):
+        return math.inf
+
+
+def usable_cores() -> int:
+    return math.ceil(min(len(os.sched_getaffinity(0)), _cgroup_limit("cpu.max")))
+
+
+def usable_memory() -> int:
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _cgroup_limit("memory.max")))
+
+
+def shared_bytes_limit() -> int:
+    return usable_memory() // 2
+
+
+def default_workers() -> int:
+    """Half the cores, since gRPC's own threads and the engine need the rest, and no more than memory allows."""
+    by_memory = (usable_memory() - 2048 * MiB) // (512 * MiB)
+    return max(min(usable_cores() // 2, by_memory, 16), 1)

@@ -1,0 +1,50 @@
+"""Compiles every family of CUDA kernels, in each of its modes and dtypes, for sm_80 and sm_90. It needs no card."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+from normd.cli.load import plan_for
+from normd.kernels.cuda.compiler import compile_variant
+from normd.kernels.cuda.launches import program
+from normd.kernels.cuda.tilings import Card
+from normd.wire.dtypes import TensorType
+from normd.wire.ops import OPS, Axes
+from normd.wire.plans import plan_call
+
+ROWS = [(64, 3), (64, 768), (64, 4099), (64, 65536), (4, 1 << 21)]
+IMAGES = [(512, 64), (4, 64, 3), (64, 2048, 7, 7), (4, 32, 256, 256)]
+
+
+def plans():
+    for op in OPS.values():
+        for shape, dtype in itertools.product(ROWS if op.axes is Axes.ROWS else IMAGES, op.dtypes):
+            yield plan_for(op.name, shape, dtype)
+    for shape, dtype in itertools.product(ROWS, OPS["layer_norm"].dtypes):
+        x = TensorType(shape, dtype)
+        yield plan_call("layer_norm_forward", {"x": x, "residual": x}, {})
+        yield plan_call("group_norm", {"x": TensorType((2, *shape, 8), dtype)}, {"groups": 2, "layout": "nhwc"})
+
+
+def main():
+    jobs = {
+        (launch.variant, arch)
+        for index, plan in enumerate(plans())
+        for arch in (80, 90)
+        for launch in program(plan.problem, plan.units, True, index % 2 == 0, Card(arch, 108)).launches
+    }
+    families = {
+        file.name.removesuffix(".cu")
+        for file in files("normd.kernels.cuda").joinpath("source").iterdir()
+        if file.name.endswith(".cu")
+    }
+    for arch in (80, 90):
+        assert {variant.kernel for variant, each in jobs if each == arch} == families
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: compile_variant(*job), jobs))
+    print(f"compiled {len(jobs)} variants of {len(families)} kernel families for sm_80 and sm_90")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Starting, stopping and losing processes."""
+
+import socket
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from normd.cli.processes import ServerProcess
+from normd.client import Client
+from tests import reference as ref
+from tests.reference import normal, same_bits
+from tests.servers import children, devices, eventually, http_get, metric
+
+
+def refusal(*arguments):
+    command = [sys.executable, "-m", "normd.cli", "serve", "--metrics", "127.0.0.1:0", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert finished.returncode == 1
+    assert "Traceback" not in finished.stderr
+    return finished.stderr
+
+
+def test_a_taken_address_is_refused(server, remote):
+    for address in server.addresses:
+        assert f"cannot listen on {address}" in refusal("--listen", address)
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        assert "in use" in refusal("--listen", f"127.0.0.1:{other.getsockname()[1]}")
+    assert Client(server.addresses[1]).info().fingerprint == remote.info().fingerprint
+
+
+def test_a_file_in_the_way_is_left_alone(tmp_path):
+    (tmp_path / "data").write_text("precious")
+    assert "not a socket" in refusal("--listen", f"unix:{tmp_path}/data")
+    assert (tmp_path / "data").read_text() == "precious"
+
+
+def test_closed_by_default(server):
+    assert "--insecure" in refusal("--listen", "0.0.0.0:0")
+    path = server.addresses[1].removeprefix("unix:")
+    assert [stat.S_IMODE(Path(file).stat().st_mode) & 0o077 for file in (path, path + ".shm")] == [0, 0]
+
+
+def test_a_card_that_cannot_be_had_is_an_error():
+    message = refusal("--listen", "127.0.0.1:0", "--workers", "1", "--device", "cuda:99")
+    assert (
+        "there is no cuda:99" in message
+        if "cuda" in devices()
+        else "no card can be used" in message or "extra" in message
+    )
+
+
+def test_probes(server):
+    assert http_get(server, "/livez") == http_get(server, "/readyz") == "200 OK\n"
+
+
+@pytest.mark.parametrize("module", ["engine", "front_end"])
+def test_a_killed_process_is_replaced_and_handles_are_sent_again(device, module):
+    x, weight = normal((4, 64)), normal(64, seed=1)
+    with ServerProcess("--device", device, "--workers", "1") as server, Client(server.address) as client:
+        handle = client.put(weight)
+        y = client.layer_norm(x, handle)
+        children(server, module)[0].kill()
+
+        def readiness():
+            try:
+                return bool(http_get(server, "/readyz"))
+            except OSError:
+                return False
+
+        eventually(lambda: not readiness())
+        eventually(readiness)
+        assert same_bits(client.layer_norm(x, handle), y)
+        assert metric(server, "normd_restarts_total") == 1
+        assert metric(server, "normd_requests_total", op="layer_norm", code="OK") == 2
+
+
+def test_sigterm_lets_a_call_in_flight_finish(device):
+    x = np.broadcast_to(normal(1024), (100_000, 1024))
+    out = np.zeros(x.shape, np.float32)
+    with (
+        ServerProcess("--device", device, "--workers", "1") as server,
+        Client(server.address) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        future = pool.submit(client.layer_norm, x, out=out)
+        eventually(lambda: out[10_000, 0])
+        assert server.stop() == 0
+        assert (future.result() == out[0]).all()
+    ref.check_norm(out[0], x[0])
+
+
+def test_sigkill_leaves_nothing_that_stops_the_next_start(tmp_path):
+    arguments = ("--device", "cpu", "--workers", "1", "--listen", f"unix:{tmp_path}/s")
+    with ServerProcess(*arguments) as first, Client(first.address) as client:
+        client.layer_norm(normal(4))
+        family = psutil.Process(first.process.pid).children()
+        first.process.kill()
+
+        def is_gone(child):
+            try:
+                return child.status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return True
+
+        eventually(lambda: all(map(is_gone, family)))
+    with ServerProcess(*arguments, listen=first.address) as second:
+        assert second.addresses == first.addresses
+        ref.check_norm(Client(second.addresses[1]).layer_norm(normal(4)), normal(4))
+    assert not list(tmp_path.iterdir())
