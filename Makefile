@@ -11,7 +11,7 @@ DEVICE ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),server)
 GENERATOR := grpcio-tools==1.71.0
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/normd.proto
 
-.PHONY: demo test lint format stubs check-stubs check-kernels
+.PHONY: demo test lint format stubs check-stubs check-kernels sanitize
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-$(DEVICE)
@@ -40,6 +40,11 @@ check-stubs: .venv-protoc/ready
 # NVRTC needs no card.
 check-kernels: $(VENV)/extra-$(if $(CUDA),$(DEVICE),cuda13)
 	$(BIN)/python -m tests.compile_kernels
+
+# It needs a card, and the CUDA toolkit's compute-sanitizer.
+sanitize: $(VENV)/extra-$(DEVICE)
+	for tool in memcheck racecheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m tests.sanitize_kernels || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

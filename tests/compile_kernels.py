@@ -13,8 +13,8 @@ from normd.wire.dtypes import TensorType
 from normd.wire.ops import OPS, Axes
 from normd.wire.plans import plan_call
 
-ROWS = [(64, 3), (64, 768), (64, 4099), (64, 65536), (4, 1 << 21)]
-IMAGES = [(512, 64), (4, 64, 3), (64, 2048, 7, 7), (4, 32, 256, 256)]
+ROWS = [(700, 3), (70, 768), (9, 4099), (3, 40_000), (2, 140_001)]
+IMAGES = [(512, 64), (4, 64, 3), (8, 224, 7, 7), (2, 2, 400, 400)]
 
 
 def plans():
@@ -24,7 +24,7 @@ def plans():
     for shape, dtype in itertools.product(ROWS, OPS["layer_norm"].dtypes):
         x = TensorType(shape, dtype)
         yield plan_call("layer_norm_forward", {"x": x, "residual": x}, {})
-        yield plan_call("group_norm", {"x": TensorType((2, *shape, 8), dtype)}, {"groups": 2, "layout": "nhwc"})
+        yield plan_call("group_norm", {"x": TensorType((2, shape[1], 8), dtype)}, {"groups": 2, "layout": "nhwc"})
 
 
 def main():

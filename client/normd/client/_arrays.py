@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from normd.wire.dtypes import NUMPY, Array
+from normd.wire.dtypes import ITEMSIZE, NUMPY, Array, address_of
 from normd.wire.errors import InvalidArgumentError
 
 Tensor: TypeAlias = Any  # whatever `np.asarray` or DLPack takes, a torch tensor or a CuPy array
@@ -68,6 +68,15 @@ def like(model: Tensor, array: Array) -> Tensor:
     if array.dtype == NUMPY["bfloat16"]:
         return library.from_numpy(array.view(np.int16)).view(library.bfloat16).to(model.device)
     return library.from_numpy(array).to(model.device)
+
+
+def new_array(shape: tuple[int, ...], dtype: str) -> Array:
+    """A large one starts on a cache line, so that no vector that a kernel stores to it is split across two."""
+    size = math.prod(shape) * ITEMSIZE[dtype]
+    if size < 32 << 10:
+        return np.empty(shape, NUMPY[dtype])
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, NUMPY[dtype], memory, -address_of(memory) % 64)
 
 
 def is_plain(array: Array) -> bool:

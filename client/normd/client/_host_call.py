@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from normd.client._arrays import Tensor, is_on_host, library_of, like, read_span, to_numpy, write_span
+from normd.client._arrays import Tensor, is_on_host, library_of, like, new_array, read_span, to_numpy, write_span
 from normd.client._handles import Handle
 from normd.client._transport import Request, named_outputs
-from normd.wire.dtypes import NUMPY, Array, name_of
+from normd.wire.dtypes import Array, name_of
 from normd.wire.errors import InvalidArgumentError, NormdError
-from normd.wire.ops import Operand, Slot
+from normd.wire.ops import Operand
 from normd.wire.pieces import Piece, whole
 from normd.wire.totals import Totals, empty_outputs
 
@@ -31,15 +31,12 @@ class HostCall:
         self.arrays = arrays
         self.in_place = out is not None and _check_out(out, arrays)
 
-        self.outputs: dict[Operand, Array] = {}
-        self._totals: Totals | None = None
-        for operand, (shape, dtype) in plan.outputs.items():
-            if not operand.is_cut:
-                self._totals = self._totals or Totals(plan, whole(plan))
-            else:
-                self.outputs[operand] = (
-                    out if out is not None and operand.slot is Slot.Y else np.empty(shape, NUMPY[dtype])
-                )
+        self.outputs = {  # those that are cut
+            operand: new_array(shape, dtype) if out is None else out
+            for operand, (shape, dtype) in plan.outputs.items()
+            if operand.is_cut
+        }
+        self._totals = Totals(plan, whole(plan)) if len(self.outputs) < len(plan.outputs) else None
 
     def read(self, operand: Operand, piece: Piece) -> Array:
         """A piece's part of an input that is cut, or all of one that is not: flat, contiguous and aligned."""

@@ -8,19 +8,18 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
-from normd.client._arrays import is_plain
+from normd.client._arrays import is_plain, new_array
 from normd.client._card_call import run_on_card
 from normd.client._host_call import HostCall
 from normd.client._transport import Info, Request, Transport
 from normd.kernels import Backend, open_device
-from normd.wire.dtypes import NUMPY, Array
-from normd.wire.ops import OPS, Operand, Role
+from normd.wire.dtypes import Array
+from normd.wire.ops import OPS, Operand
 from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
 from normd.wire.plans import MAX_RANK
 
-_COPIED_PIECE_BYTES = 16 << 20
+_LEAST_PIECE_BYTES = 2 << 20  # that are worth another thread's time
+_COPIED_PIECE_BYTES = 8 << 20
 _MOST_PIECES = 16  # where nothing is copied
 
 
@@ -74,22 +73,19 @@ class Local(Transport):
         plan, everything = call.plan, whole(call.plan)
         if not plan.size:
             return
+        piece_bytes = self._piece_bytes(call)
+        if piece_bytes is None:
+            inputs = {operand: call.arrays[operand.name] for operand in plan.inputs}
+            parts = {operand: new_array(*everything.part(operand)) for operand in plan.outputs if not operand.is_cut}
+            self._backend.compute(everything, plan.scalar, inputs, call.outputs | parts)
+            call.merge(everything, parts)
+            return
         wholes = {
             operand: plan.spelt_out(operand, call.read(operand, everything))
             for operand in plan.inputs
-            if operand.role is Role.WHOLE
+            if not operand.is_cut
         }
-        x = call.arrays["x"]
-        if x.nbytes <= PIECE_BYTES:
-            call.merge(everything, self._compute_piece(call, everything, wholes))
-            return
-        # The size depends on no count of threads, so neither does the order in which sums are merged.
-        piece_bytes = max(x.nbytes // _MOST_PIECES, PIECE_BYTES)
-        if plan.op.kind == "gradient":
-            piece_bytes = max(piece_bytes, min(64 * row_bytes(plan), x.nbytes))  # each piece's sums must be merged
-        if not (self._backend.in_host_memory and all(map(is_plain, (*call.arrays.values(), *call.outputs.values())))):
-            piece_bytes = min(piece_bytes, _COPIED_PIECE_BYTES)
-        if self._threads == 1:
+        if self._threads == 1 or call.arrays["x"].nbytes <= piece_bytes // 2:
             for piece in cut(plan, piece_bytes):
                 call.merge(piece, self._compute_piece(call, piece, wholes))
             return
@@ -106,6 +102,23 @@ class Local(Transport):
         finally:
             wait([future for _, future in running if not future.cancel()])
 
+    def _piece_bytes(self, call: HostCall) -> int | None:
+        """The size of a call's pieces, or None if the back end can take its arrays as they are, at once."""
+        plan, size = call.plan, call.arrays["x"].nbytes
+        plain = (
+            not plan.broadcast
+            and all(map(is_plain, call.arrays.values()))
+            and all(map(is_plain, call.outputs.values()))
+        )
+        if plain and size <= _LEAST_PIECE_BYTES:
+            return None
+        if not (plain and self._backend.in_host_memory):
+            return _COPIED_PIECE_BYTES
+        if len(call.outputs) == len(plan.outputs):
+            return None if self._threads == 1 else max(size // (4 * self._threads), _LEAST_PIECE_BYTES)
+        # Sums are merged in an order that depends on no count of threads. Merging takes as long as a few rows.
+        return max(size // _MOST_PIECES, 2 * PIECE_BYTES, 64 * row_bytes(plan))
+
     def _compute_piece(self, call: HostCall, piece: Piece, wholes: dict[Operand, Array]) -> dict[Operand, Array]:
         plan, channels = call.plan, slice(piece.first_channel, piece.first_channel + piece.problem.period)
         inputs = {
@@ -118,8 +131,7 @@ class Local(Transport):
             if operand.is_cut and is_plain(output := call.outputs[operand]):
                 parts[operand] = output.reshape(-1)[slice(*piece.bounds(operand))]
             else:
-                shape, dtype = piece.part(operand)
-                parts[operand] = np.empty(shape, NUMPY[dtype])
+                parts[operand] = new_array(*piece.part(operand))
                 apart += [operand] * operand.is_cut
         self._backend.compute(piece, plan.scalar, inputs, parts)
         for operand in apart:

@@ -18,6 +18,7 @@ from normd.wire.messages import CROWDED, SERVICE, read_error
 _MESSAGE_BYTES = (
     512 << 10
 )  # of small calls in one message: enough to share its cost, few enough that both ends stay busy
+_SHORT_BYTES = 64 << 10
 _DIALS = 8  # in search of the front end with the fewest streams
 
 
@@ -42,6 +43,8 @@ class Stream:
         self._lock = threading.Lock()
         self._kept = Kept(target, weakref.WeakMethod(self._wake))
         self._rpc: Any = None
+        self._deframer: Deframer[pb.Result] = Deframer()
+        self._payload: list[Buffer] = []
         self.flights: dict[int, Flight] = {}
         self.error: NormdError | None = None  # why it has ended
         self.draining = False
@@ -77,10 +80,8 @@ class Stream:
                 with open_channel(self._target) as channel:
                     if self._converse(channel, choosy=dial < _DIALS - 1):
                         break
-        except grpc.RpcError as failure:
-            error = translated(failure, self._target)
         except Exception as failure:
-            error = NormdError(f"the stream to {self._target} failed: {failure!r}")
+            error = self._explained(failure)
         self.close(error)
 
     def _converse(self, channel: grpc.Channel, choosy: bool) -> bool:
@@ -92,7 +93,8 @@ class Stream:
             if accepted:
                 yield from self._messages()
 
-        rpc: Any = channel.stream_stream(f"/{SERVICE}/Stream")(requests())
+        method: Any = channel.stream_stream(f"/{SERVICE}/Stream", None, self._read_if_short)
+        rpc = method(requests())
         try:
             with self._lock:
                 self._rpc = rpc
@@ -103,7 +105,9 @@ class Stream:
             accepted = True
         finally:
             decided.set()
-        self._read(rpc)
+        for raw in rpc:
+            if raw:
+                self._read(raw)
         return True
 
     def _messages(self) -> Iterator[bytes]:
@@ -126,7 +130,7 @@ class Stream:
                 if kept.released:
                     self._wake()
         except Exception as failure:
-            self.close(NormdError(f"the stream to {self._target} failed: {failure!r}"))
+            self.close(self._explained(failure))
 
     def _write(self, flight: Flight, frames: list[Frame]) -> int:
         count = len(frames)
@@ -140,20 +144,32 @@ class Stream:
             return 0
         return frames[-1].size + 256
 
-    def _read(self, responses: Iterator[bytes]) -> None:
-        deframer: Deframer[pb.Result] = Deframer()
-        payload: list[Buffer] = []
-        for raw in responses:
-            message, data = unpack(pb.StreamResponse, raw)
-            self.draining |= message.draining
-            chunks = deframer.feed(list(message.results), data)
-            for index, (result, chunk, first, fault) in enumerate(chunks, 1):
-                if fault:
-                    raise NormdError(f"the server's answer is malformed: {fault}")
-                payload = [chunk] if first else [*payload, chunk]
-                if index < len(chunks) or not deframer.expecting:
-                    self._deliver(result, payload)
-                    payload = []
+    def _read_if_short(self, raw: bytes) -> bytes:
+        """gRPC's own thread calls this as a deserializer. Answering here spares a lone call the waking of the reader."""
+        if len(raw) > _SHORT_BYTES:
+            return raw
+        try:
+            self._read(raw)
+        except Exception as failure:
+            self.close(self._explained(failure))
+        return b""
+
+    def _read(self, raw: bytes) -> None:
+        message, data = unpack(pb.StreamResponse, raw)
+        self.draining |= message.draining
+        chunks = self._deframer.feed(list(message.results), data)
+        for index, (result, chunk, _, fault) in enumerate(chunks, 1):
+            if fault:
+                raise NormdError(f"the server's answer is malformed: {fault}")
+            self._payload.append(chunk)
+            if index < len(chunks) or not self._deframer.expecting:
+                payload, self._payload = self._payload, []
+                self._deliver(result, payload)
+
+    def _explained(self, failure: Exception) -> NormdError:
+        if isinstance(failure, grpc.RpcError):
+            return translated(failure, self._target)
+        return NormdError(f"the stream to {self._target} failed: {failure!r}")
 
     def _deliver(self, result: pb.Result, payload: list[Buffer]) -> None:
         flight = self.flights.get(result.id)

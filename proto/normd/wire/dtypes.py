@@ -1,5 +1,6 @@
 """The dtypes that normd takes. They go by name everywhere but at the edges."""
 
+import ctypes
 import math
 from typing import Any, NamedTuple, TypeAlias
 
@@ -43,6 +44,14 @@ class TensorType(NamedTuple):
     def view(self, buffer: Any, offset: int = 0) -> Array:
         """The bytes of `buffer` from `offset` on, as an array of this type."""
         return np.ndarray(self.shape, NUMPY[self.dtype], buffer, offset)
+
+
+def address_of(array: Array) -> int:
+    """Where an array's first value lies."""
+    flags = array.flags
+    if flags.writeable and flags.c_contiguous and array.size and array.dtype.isbuiltin == 1:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # in a third of the time
+    return int(array.ctypes.data)
 
 
 def as_bytes(array: Array) -> memoryview:

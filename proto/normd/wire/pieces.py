@@ -1,6 +1,7 @@
 """Cuts a call into pieces: the unit of batching, striping and retry."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from normd.wire.dtypes import ITEMSIZE, TensorType
@@ -35,6 +36,7 @@ class Piece(NamedTuple):
         return TensorType((self.size_of(operand),), self.problem.dtypes[operand.slot])
 
 
+@lru_cache(maxsize=1024)
 def whole(plan: Plan) -> Piece:
     return Piece(0, plan.size, plan.units, plan.problem)
 

@@ -1,5 +1,6 @@
 """Merges the outputs that sum over all of x, piece by piece."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,47 +13,54 @@ from normd.wire.stats import ChannelStats
 
 
 class Totals:
-    """Float64 running results for the pieces of `span`. Pieces must be added in order, which fixes the result's bits."""
+    """Running results for the pieces of `span`, in float64. Pieces must be added in order, which fixes the bits."""
 
     def __init__(self, plan: Plan, span: Piece) -> None:
         self._plan, self._span = plan, span
-        self._sums = {
-            operand: np.zeros(tensor.shape) for operand, tensor in plan.outputs.items() if operand.role is Role.ROW_SUM
-        }
-        self._moments = {
-            operand: np.full(span.problem.groups, np.nan)
-            for operand in plan.outputs
-            if operand.role is Role.CHANNEL_MOMENT
-        }
+        self._totals: dict[Operand, Array] = {}
 
     def add(self, piece: Piece, parts: Mapping[Operand, Array]) -> None:
         """Takes a piece's outputs, as a kernel wrote them or as another `Totals` gave them."""
-        with np.errstate(all="ignore"):
-            for operand, total in self._sums.items():
-                part = parts[operand].astype(np.float64)
-                total += part.reshape(total.shape) if part.size == total.size else self._plan.fold(operand, part)
-        if self._moments:
+        plan, alone = self._plan, piece == self._span
+        for operand, (shape, _) in plan.outputs.items():
+            if operand.role is Role.CHANNEL_MOMENT and operand not in self._totals:
+                self._totals[operand] = parts[operand].copy() if alone else np.full(self._span.problem.groups, np.nan)
+            elif operand.role is Role.ROW_SUM:
+                self._add_sum(operand, parts[operand], shape)
+        if plan.op.kind == "channel_stats" and not alone:
             self._add_moments(piece, parts)
 
     def result(self) -> dict[Operand, Array]:
-        with np.errstate(over="ignore"):
-            sums = {
-                operand: total.astype(NUMPY[self._plan.outputs[operand].dtype]) for operand, total in self._sums.items()
-            }
-        return sums | self._moments
+        return {operand: _rounded(total, self._plan.outputs[operand].dtype) for operand, total in self._totals.items()}
+
+    def _add_sum(self, operand: Operand, part: Array, shape: tuple[int, ...]) -> None:
+        total, folds = self._totals.get(operand), part.size != math.prod(shape)
+        if total is None and not folds:
+            self._totals[operand] = part.reshape(shape).copy()
+            return
+        with np.errstate(all="ignore"):
+            part = self._plan.fold(operand, part.astype(np.float64)) if folds else part.reshape(shape)
+            self._totals[operand] = np.asarray(part if total is None else np.add(total, part, dtype=np.float64))
 
     def _add_moments(self, piece: Piece, parts: Mapping[Operand, Array]) -> None:
         first = piece.first_channel - self._span.first_channel
         channels = slice(first, first + piece.problem.groups)
         done, problem = piece.start - self._span.start, self._span.problem
         seen = done // problem.unit * problem.inner + done % problem.inner
-        so_far = ChannelStats(seen, **{operand.name: total[channels] for operand, total in self._moments.items()})
+        so_far = ChannelStats(seen, **{operand.name: total[channels] for operand, total in self._totals.items()})
         new = ChannelStats(
-            piece.units * piece.problem.inner, **{operand.name: parts[operand] for operand in self._moments}
+            piece.units * piece.problem.inner, **{operand.name: parts[operand] for operand in self._totals}
         )
         merged = so_far + new
-        for operand, total in self._moments.items():
+        for operand, total in self._totals.items():
             total[channels] = getattr(merged, operand.name)
+
+
+def _rounded(total: Array, dtype: str) -> Array:
+    if total.dtype == NUMPY[dtype]:
+        return total
+    with np.errstate(over="ignore"):
+        return total.astype(NUMPY[dtype])
 
 
 def empty_outputs(plan: Plan) -> dict[Operand, Array]:

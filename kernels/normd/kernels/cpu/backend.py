@@ -14,7 +14,7 @@ from normd.kernels.cpu.gradient import row_gradients
 from normd.kernels.cpu.operands import encode
 from normd.kernels.cpu.rows import normalize_rows, row_moments
 from normd.kernels.cpu.simd import WITNESSES
-from normd.wire.dtypes import Array
+from normd.wire.dtypes import Array, address_of
 from normd.wire.ops import Operand, Slot
 from normd.wire.pieces import Piece
 from normd.wire.plans import Problem
@@ -73,7 +73,7 @@ class CpuBackend(Backend):
         addresses = [0] * len(Slot)
         for arrays in (inputs, outputs):
             for operand, array in arrays.items():
-                addresses[operand.slot] = array.ctypes.data
+                addresses[operand.slot] = address_of(array)
         self._run({piece.problem: JOB.pack(*addresses, piece.units, scalar)})
 
     def _run(self, tables: Mapping[Problem, bytes]) -> None:

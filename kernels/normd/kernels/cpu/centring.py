@@ -125,37 +125,40 @@ def _plus(a: Sums, b: Sums) -> Sums:
 
 
 @inlined
-def _totals(even: _VecSums, odd: _VecSums) -> Sums:
+def _sum_block(
+    stored: Witness, acc: Witness, x: int, upstream: Upstream, frame: Frame, at: int, index: int, stop: int
+) -> Sums:
+    zero = splat(acc, 0.0)
+    even = odd = (zero, zero, zero, zero, zero)
+    while index + 2 * LANES <= stop:
+        even = _add_vector(stored, acc, x, upstream, frame, at, index, LANES, even)
+        odd = _add_vector(stored, acc, x, upstream, frame, at, index + LANES, LANES, odd)
+        index += 2 * LANES
+    if index + LANES <= stop:
+        even = _add_vector(stored, acc, x, upstream, frame, at, index, LANES, even)
+        index += LANES
+    if index < stop:
+        odd = _add_vector(stored, acc, x, upstream, frame, at, index, stop - index, odd)
     both = _plus(even, odd)
     return total(both[0]), total(both[1]), total(both[2]), total(both[3]), total(both[4])
 
 
 @inlined
 def _sum(stored: Witness, acc: Witness, span: Span, upstream: Upstream, frame: Frame) -> Sums:
-    zero = splat(acc, 0.0)
-    even = odd = cleared = (zero, zero, zero, zero, zero)
+    if span.repeats == 1 and span.inner <= _BLOCK:
+        return _sum_block(stored, acc, span.address, upstream, frame, span.start, 0, span.inner)
     sums = batch = nothing = (0.0, 0.0, 0.0, 0.0, 0.0)
-    held = blocks = 0
+    blocks = 0
     for repeat in range(span.repeats):
-        at, index = span.start + repeat * span.gap, 0
-        while index < span.inner:
-            if held >= _BLOCK:
-                batch, even, odd, held, blocks = _plus(batch, _totals(even, odd)), cleared, cleared, 0, blocks + 1
-                if blocks % _BATCH == 0:
-                    sums, batch = _plus(sums, batch), nothing
-            stop = min(index + _BLOCK, span.inner)
-            held += stop - index + LANES
-            while index + 2 * LANES <= stop:
-                even = _add_vector(stored, acc, span.address, upstream, frame, at, index, LANES, even)
-                odd = _add_vector(stored, acc, span.address, upstream, frame, at, index + LANES, LANES, odd)
-                index += 2 * LANES
-            while index < stop:
-                even = _add_vector(
-                    stored, acc, span.address, upstream, frame, at, index, min(stop - index, LANES), even
-                )
-                index += LANES
-    last = _totals(even, odd)
-    return _plus(sums, _plus(batch, last)) if blocks else last
+        for index in range(0, span.inner, _BLOCK):
+            at, stop = span.start + repeat * span.gap, min(index + _BLOCK, span.inner)
+            batch, blocks = (
+                _plus(batch, _sum_block(stored, acc, span.address, upstream, frame, at, index, stop)),
+                blocks + 1,
+            )
+            if blocks == _BATCH:
+                sums, batch, blocks = _plus(sums, batch), nothing, 0
+    return _plus(sums, batch)
 
 
 @called
@@ -182,6 +185,11 @@ def averaged(frame: Frame, sums: Sums, per_value: float, centred: bool) -> Momen
 
 
 @inlined
+def _is_tame(acc: Witness, sums: Sums, per_value: float, upstream: Upstream) -> bool:
+    return in_range(acc, sums[1] * per_value) and (upstream is None or in_range(acc, (sums[4] * per_value) ** 2))
+
+
+@called
 def settle(
     stored: Witness, acc: Witness, span: Span, upstream: Upstream, shift: float, centred: bool, slack: float
 ) -> Moments:
@@ -195,14 +203,28 @@ def settle(
     while True:
         sums = _sum(stored, acc, span, upstream, frame)
         moments = averaged(frame, sums, per_value, centred)
-        tame = in_range(acc, sums[1] * per_value) and (upstream is None or in_range(acc, (sums[4] * per_value) ** 2))
-        if not tame and not rescaled:
+        if not rescaled and not _is_tame(acc, sums, per_value, upstream):
             frame, rescaled, moves = _rescaled(stored, acc, span, upstream, frame.shift), True, 0
         elif moves < 3 and moments.low * moments.low > moments.var * slack:
             frame = Frame(rounded(acc, frame.shift + moments.low), frame.scale, frame.dy_scale, frame.w_scale)
             moves += 1
         else:
             return moments
+
+
+@inlined
+def settle_row(
+    stored: Witness, acc: Witness, span: Span, upstream: Upstream, shift: float, centred: bool, slack: float
+) -> Moments:
+    """`settle`, with its first sweep in line, where the compiler drops the scales."""
+    frame, per_value = Frame(shift, 1.0, 1.0, 1.0), 1.0 / span.inner
+    sums = _sum(stored, acc, span, upstream, frame)
+    moments = averaged(frame, sums, per_value, centred)
+    if _is_tame(acc, sums, per_value, upstream):
+        if moments.low * moments.low <= moments.var * slack:
+            return moments
+        shift = rounded(acc, shift + moments.low)
+    return settle(stored, acc, span, upstream, shift, centred, slack)
 
 
 @inlined

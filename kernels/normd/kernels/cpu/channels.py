@@ -16,7 +16,7 @@ from normd.kernels.cpu.centring import (
     scale_for,
     settle,
 )
-from normd.kernels.cpu.columns import column_sums, columns_for, write_columns
+from normd.kernels.cpu.columns import column_sums, columns_for, describe, new_terms, write_columns
 from normd.kernels.cpu.jit import called, inlined, kernel
 from normd.kernels.cpu.operands import (
     BIAS,
@@ -99,7 +99,7 @@ def channel_moments(stored: Witness, table: Array, shape: Shape) -> None:
             write(_FLOAT64, job[SECOND], channel, math.sqrt(var) / scale)
 
 
-@called
+@inlined
 def _fitted(acc: Witness, wide: Centre, bounded: bool) -> Centre:
     """A float64 centre in terms that `acc` can hold, scaled so that neither x − mean nor the gain leaves its range."""
     size = max(abs(wide.shift), 1 / wide.gain)
@@ -110,21 +110,14 @@ def _fitted(acc: Witness, wide: Centre, bounded: bool) -> Centre:
 
 
 @inlined
-def _affine(job: Job, shape: Shape, channel: int) -> tuple[float, float]:
-    weight = read_any(shape[WEIGHT], job[WEIGHT], channel) if job[WEIGHT] else 1.0
-    return weight, read_any(shape[BIAS], job[BIAS], channel) if job[BIAS] else 0.0
-
-
-@inlined
-def _describe(place: Array, centre: Centre, affine: tuple[float, float]) -> None:
-    place[0], place[1], place[2], place[3] = centre
-    place[4], place[5] = affine
+def _given(job: Job, shape: Shape, slot: int, channel: int, otherwise: float) -> float:
+    return read_any(shape[slot], job[slot], channel) if job[slot] else otherwise
 
 
 @kernel
 def normalize_groups_last(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     repeats, groups, inner = shape[REPEATS], shape[GROUPS], shape[INNER]
-    size, places = repeats * groups * inner, np.empty((groups * inner, 6))
+    size, terms = repeats * groups * inner, new_terms(acc, groups * inner)
     for job in table:
         eps = scalar_of(job)
         for start in range(0, job[UNITS] * size, size):
@@ -135,27 +128,34 @@ def normalize_groups_last(stored: Witness, acc: Witness, table: Array, shape: Sh
                 root, outer = inverse_spread(spread, LAYER, eps, repeats * inner)
                 centre = _fitted(acc, centre_of(_FLOAT64, frame, found[group, 2], root, outer, eps), eps > 0)
                 for channel in range(group * inner, (group + 1) * inner):
-                    _describe(places[channel], centre, _affine(job, shape, channel))
-            write_columns(stored, stored, acc, job[X], job[Y], start, size, places)
+                    describe(
+                        terms,
+                        channel,
+                        centre,
+                        _given(job, shape, WEIGHT, channel, 1.0),
+                        _given(job, shape, BIAS, channel, 0.0),
+                    )
+            write_columns(stored, stored, acc, job[X], job[Y], start, size, terms, groups * inner)
 
 
 @kernel
 def normalize_given(stored: Witness, out: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     channels, plane = shape[GROUPS], shape[INNER]
     copies = plane if plane < _LONG_RUN else 1
-    places = np.empty((channels * copies, 6))
+    terms = new_terms(acc, channels * copies)
     for job in table:
         x, y, eps = job[X], job[Y], scalar_of(job)
         for channel in range(channels):
             mean, var = read_any(shape[MEAN], job[MEAN], channel), read_any(shape[SPREAD], job[SPREAD], channel)
             rstd = 1 / math.sqrt(var + eps) if var + eps < math.inf else 0.5 / math.sqrt(var / 4 + eps / 4)
             centre = _fitted(acc, Centre(1.0, mean, 0.0, rstd), var + eps > 0)
+            weight, bias = _given(job, shape, WEIGHT, channel, 1.0), _given(job, shape, BIAS, channel, 0.0)
             for place in range(channel * copies, (channel + 1) * copies):
-                _describe(places[place], centre, _affine(job, shape, channel))
+                describe(terms, place, centre, weight, bias)
         if plane < _LONG_RUN:
-            write_columns(stored, out, acc, x, y, 0, job[UNITS] * channels * plane, places)
+            write_columns(stored, out, acc, x, y, 0, job[UNITS] * channels * plane, terms, channels * plane)
             continue
         for row in range(job[UNITS] * channels):
             at = row % channels
-            centre = Centre(places[at, 0], places[at, 1], places[at, 2], places[at, 3])
-            write_run(stored, out, acc, x, y, row * plane, plane, centre, 0, 0, places[at, 4], places[at, 5])
+            centre = Centre(terms[0, at], -terms[1, at], terms[2, at], terms[3, at])
+            write_run(stored, out, acc, x, y, row * plane, plane, centre, 0, 0, terms[4, at], terms[5, at])

@@ -6,12 +6,14 @@ import math
 
 import numpy as np
 
+from normd.kernels.cpu.centring import Centre
 from normd.kernels.cpu.jit import called, inlined
-from normd.kernels.cpu.simd import LANES, WITNESSES, Witness, fma, load, splat, store
+from normd.kernels.cpu.simd import LANES, WITNESSES, Vec, Witness, fma, load, splat, store
 from normd.wire.dtypes import Array
 
 _FLOAT64 = WITNESSES["float64"]
 _ROWS = 16  # that are summed in registers
+_WRITTEN_ROWS = 4
 _BATCH = 64 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
 
 
@@ -54,37 +56,49 @@ def column_sums(stored: Witness, x: int, start: int, size: int, shifts: Array) -
 
 
 @inlined
+def new_terms(acc: Witness, repeat: int) -> Array:
+    """A row each for scale, −shift, low, gain, weight and bias, which `describe` fills for each place in a repeat."""
+    return np.zeros((6, columns_for(repeat) + LANES), type(acc))
+
+
+@inlined
+def describe(terms: Array, place: int, centre: Centre, weight: float, bias: float) -> None:
+    terms[0, place], terms[1, place], terms[2, place] = centre.scale, -centre.shift, centre.low
+    terms[3, place], terms[4, place], terms[5, place] = centre.gain, weight, bias
+
+
+@inlined
 def _write_vector(
-    stored: Witness, out: Witness, acc: Witness, x: int, y: int, at: int, count: int, terms: int, column: int
+    stored: Witness, out: Witness, acc: Witness, x: int, y: int, at: int, count: int, terms: tuple[Vec, ...]
 ) -> None:
-    index = column * 6
-    deviation = fma(
-        load(stored, acc, x, at, count),
-        load(acc, acc, terms, index, LANES),
-        load(acc, acc, terms, index + LANES, LANES),
-    )
-    value = (deviation - load(acc, acc, terms, index + 2 * LANES, LANES)) * load(
-        acc, acc, terms, index + 3 * LANES, LANES
-    )
-    w, b = load(acc, acc, terms, index + 4 * LANES, LANES), load(acc, acc, terms, index + 5 * LANES, LANES)
-    store(out, y, at, count, fma(value, w, b))
+    value = (fma(load(stored, acc, x, at, count), terms[0], terms[1]) - terms[2]) * terms[3]
+    store(out, y, at, count, fma(value, terms[4], terms[5]))
 
 
 @called
 def write_columns(
-    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, places: Array
+    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, repeat: int
 ) -> None:
-    """Normalizes a sample. `places` has a row (scale, shift, low, gain, weight, bias) for each place in a repeat."""
-    columns = columns_for(len(places))
-    terms = np.zeros(((columns + LANES - 1) // LANES, 6, LANES), type(acc))
-    for column in range(min(columns, size)):
-        for term in range(6):
-            value = places[column % len(places), term]
-            terms[column // LANES, term, column % LANES] = -value if term == 1 else value
-    for top in range(start, start + size, columns):
-        length, column = min(columns, start + size - top), 0
-        while column + LANES <= length:
-            _write_vector(stored, out, acc, x, y, top + column, LANES, terms.ctypes.data, column)
-            column += LANES
-        if column < length:
-            _write_vector(stored, out, acc, x, y, top + column, length - column, terms.ctypes.data, column)
+    """Normalizes a sample, a few rows of the matrix at a time, so that a column's terms stay in registers."""
+    columns, pitch, address = columns_for(repeat), terms.shape[1], terms.ctypes.data
+    for term in range(6):
+        for column in range(repeat, columns):
+            terms[term, column] = terms[term, column - repeat]
+    for top in range(start, start + size, _WRITTEN_ROWS * columns):
+        bottom = min(top + _WRITTEN_ROWS * columns, start + size)
+        for column in range(0, columns, LANES):
+            held = (
+                load(acc, acc, address, column, LANES),
+                load(acc, acc, address, column + pitch, LANES),
+                load(acc, acc, address, column + 2 * pitch, LANES),
+                load(acc, acc, address, column + 3 * pitch, LANES),
+                load(acc, acc, address, column + 4 * pitch, LANES),
+                load(acc, acc, address, column + 5 * pitch, LANES),
+            )
+            at = top + column
+            while column + LANES <= columns and at + LANES <= bottom:
+                _write_vector(stored, out, acc, x, y, at, LANES, held)
+                at += columns
+            while at < bottom:
+                _write_vector(stored, out, acc, x, y, at, min(columns - column, bottom - at), held)
+                at += columns

@@ -15,7 +15,7 @@ from normd.kernels.cpu.centring import (
     inverse_spread,
     normalized,
     scaled_gradient,
-    settle,
+    settle_row,
 )
 from normd.kernels.cpu.jit import called, inlined, kernel
 from normd.kernels.cpu.operands import (
@@ -111,7 +111,7 @@ def row_gradients(stored: Witness, acc: Witness, table: Array, shape: Shape) -> 
             at = row * width
             guess = rounded(acc, read_any(shape[MEAN], means, row)) if means else 0.0
             guess = guess if math.isfinite(guess) else 0.0
-            moments = settle(stored, acc, Span(x, at, 1, 0, width), (dy, weight), guess, norm == LAYER, 1.0)
+            moments = settle_row(stored, acc, Span(x, at, 1, 0, width), (dy, weight), guess, norm == LAYER, 1.0)
             root, outer = read_any(shape[SPREAD], rstds, row) if rstds else 0.0, 1.0
             if not 0 < root <= finite_limit(acc):
                 root, outer = inverse_spread(moments, norm, eps, width)

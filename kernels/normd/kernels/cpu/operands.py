@@ -36,7 +36,7 @@ def scalar_of(job: Job) -> float:
     return read(_FLOAT64, job.ctypes.data, SCALAR)  # type: ignore[no-any-return]
 
 
-@called
+@inlined
 def read_any(code: int, address: int, index: int) -> float:
     value: float
     if code == 0:

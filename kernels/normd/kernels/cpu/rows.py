@@ -1,7 +1,7 @@
 """The forward ops on contiguous rows, which stay in the cache between the passes."""
 
-from normd.kernels.cpu.centring import Centre, Span, centre_of, inverse_spread, normalized, settle
-from normd.kernels.cpu.jit import inlined, kernel
+from normd.kernels.cpu.centring import Centre, Span, centre_of, inverse_spread, normalized, settle_row
+from normd.kernels.cpu.jit import called, inlined, kernel
 from normd.kernels.cpu.operands import (
     BIAS,
     FIRST,
@@ -72,39 +72,60 @@ def _add(stored: Witness, acc: Witness, x: int, residual: int, sums: int, start:
         store(stored, sums, last, count, load(stored, acc, x, last, count) + load(stored, acc, residual, last, count))
 
 
+@called
+def _write_row(
+    stored: Witness,
+    acc: Witness,
+    x: int,
+    y: int,
+    at: int,
+    stop: int,
+    centre: Centre,
+    affine: tuple[int, int, int, int],
+    index: int,
+) -> int:
+    """`index` is that of the row's first weight. Returns the next row's, since it runs on through a sample's groups."""
+    weights, biases, run, period = affine
+    while at < stop:
+        ws = bs = 0
+        w, b = 1.0, 0.0
+        if run == 1:
+            length = min(stop - at, period - index)
+            ws, bs = weights and weights + index * size_of(acc), biases and biases + index * size_of(acc)
+            index += length
+        else:
+            length = run
+            w, b = read(acc, weights, index) if weights else w, read(acc, biases, index) if biases else b
+            index += 1
+        write_run(stored, stored, acc, x, y, at, length, centre, ws, bs, w, b)
+        at, index = at + length, index if index < period else 0
+    return index
+
+
 @kernel
 def normalize_rows(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
-    norm, groups, width, run, period = shape[NORM], shape[GROUPS], shape[INNER], shape[RUN], shape[PERIOD]
+    norm, width = shape[NORM], shape[INNER]
     weight_room, bias_room = room_to_widen(acc, shape, WEIGHT), room_to_widen(acc, shape, BIAS)
     for job in table:
         weights, biases = widened(acc, job, shape, WEIGHT, weight_room), widened(acc, job, shape, BIAS, bias_room)
         given, residual, y, means, rstds, eps = job[X], job[OTHER], job[Y], job[MEAN], job[SPREAD], scalar_of(job)
-        x = job[FIRST] if residual else given
-        index = 0  # of the next weight, which runs on through the groups of a sample
-        for row in range(job[UNITS] * groups):
-            at, stop = row * width, (row + 1) * width
+        x, affine, index = job[FIRST] if residual else given, (weights, biases, shape[RUN], shape[PERIOD]), 0
+        elementwise = shape[RUN] == 1 and shape[PERIOD] == width
+        for row in range(job[UNITS] * shape[GROUPS]):
+            at = row * width
             if residual:
-                _add(stored, acc, given, residual, x, at, stop)
-            moments = settle(stored, acc, Span(x, at, 1, 0, width), None, 0.0, norm == LAYER, 1.0)
+                _add(stored, acc, given, residual, x, at, at + width)
+            moments = settle_row(stored, acc, Span(x, at, 1, 0, width), None, 0.0, norm == LAYER, 1.0)
             root, outer = inverse_spread(moments, norm, eps, width)
             centre = centre_of(acc, moments.frame, moments.low, root, outer, eps)
             if means:
                 write(acc, means, row, (moments.frame.shift + moments.low) / moments.frame.scale)
             if rstds:
                 write(acc, rstds, row, root * outer)
-            while at < stop:
-                ws = bs = 0
-                w, b = 1.0, 0.0
-                if run == 1:
-                    length = min(stop - at, period - index)
-                    ws, bs = weights and weights + index * size_of(acc), biases and biases + index * size_of(acc)
-                    index += length
-                else:
-                    length = run
-                    w, b = read(acc, weights, index) if weights else w, read(acc, biases, index) if biases else b
-                    index += 1
-                write_run(stored, stored, acc, x, y, at, length, centre, ws, bs, w, b)
-                at, index = at + length, index if index < period else 0
+            if elementwise:
+                write_run(stored, stored, acc, x, y, at, width, centre, weights, biases, 1.0, 0.0)
+            else:
+                index = _write_row(stored, acc, x, y, at, at + width, centre, affine, index)
     keep_alive(weight_room)
     keep_alive(bias_room)
 
@@ -115,7 +136,7 @@ def row_moments(stored: Witness, acc: Witness, table: Array, shape: Shape) -> No
     for job in table:
         x, means, variances, correction = job[X], job[MEAN], job[SPREAD], width / (width - scalar_of(job))
         for row in range(job[UNITS]):
-            frame, low, var, _, _ = settle(stored, acc, Span(x, row * width, 1, 0, width), None, 0.0, True, 4.0)
+            frame, low, var, _, _ = settle_row(stored, acc, Span(x, row * width, 1, 0, width), None, 0.0, True, 4.0)
             mean, var = frame.shift + low, var * correction
             if frame.scale != 1:
                 mean, var = mean / frame.scale, var / frame.scale / frame.scale

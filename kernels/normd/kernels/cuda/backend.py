@@ -209,5 +209,5 @@ class CudaBackend(Backend):
 
 def _is_aligned(job: Sequence[int]) -> bool:
     """Whether every operand that is read or written in vectors starts on a multiple of 16."""
-    x, other, weight, bias, _, _, y, first = job[:8]
-    return not (x | other | weight | bias | y | first) & 15
+    x, other, weight, bias, _, _, y, first, second = job[:_UNITS]
+    return not (x | other | weight | bias | y | first | second) & 15

@@ -15,7 +15,7 @@ from normd.wire.ops import Slot
 
 _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # a CUfunction_attribute
 # The array of a kernel's one parameter, and then that parameter: a `Launch`.
-_PARAMETERS = struct.Struct(f"Q{JOB.format}3Q88s")
+_PARAMETERS = struct.Struct(f"Q{JOB.format}3Q96s")
 
 
 class Launcher:

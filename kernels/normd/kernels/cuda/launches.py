@@ -12,10 +12,9 @@ from normd.wire.dtypes import ITEMSIZE
 from normd.wire.ops import Slot
 from normd.wire.plans import Problem
 
-_GEOMETRY = struct.Struct("11q")  # `Launch` from `norm` on
+_GEOMETRY = struct.Struct("11qd")  # `Launch` from `norm` on
 _NORMS = ("layer", "rms", "l2")
 _SETTLED_BYTES = 80  # the largest `Settled`
-_LONG_RUN_BYTES = 64  # shorter runs are read as columns
 _MOST_TURNS = 192  # rows in one float32 sum of dweight: their roundings must stay within the promise
 _MOST_TERMS = 256  # vectors in one thread's float64 sum, likewise
 
@@ -57,7 +56,9 @@ class _Planner:
         self.vector = 16 // max(ITEMSIZE[x], ITEMSIZE[y])
         self.length = ceil_div(problem.inner, self.vector)  # of a run, in vectors
         self.whole = problem.inner % self.vector == 0
-        self.short_runs = problem.inner * ITEMSIZE[x] < _LONG_RUN_BYTES
+        self.short_runs = tilings.is_short(
+            self.length, self.whole, units if kind in ("channel_stats", "batch_norm") else 0
+        )
         self.across_units = kind in ("channel_stats", "batch_norm")
         self.samples, self.repeats = (1, units) if self.across_units else (units, problem.repeats)
         self.statistics = self.samples * problem.groups
@@ -97,11 +98,14 @@ class _Planner:
         p = self.problem
         shape = (_NORMS.index(p.norm), self.samples, self.repeats, p.groups, p.inner, p.run, p.period)
         sizes = (geometry.get(name, 0) for name in ("lanes", "tiles", "extent", "columns"))
-        self.launches.append(Launch(variant, (blocks, height), threads, _GEOMETRY.pack(*shape, *sizes)))
+        packed = _GEOMETRY.pack(*shape, *sizes, 1 / (self.repeats * p.inner))
+        self.launches.append(Launch(variant, (blocks, height), threads, packed))
 
     def _over_strips(self, variant: Variant, tiling: Tiling, tiles: int, blocks: int, **settings: Any) -> None:
         variant = variant._replace(
             aligned=self.aligned and self.whole,
+            weights_aligned=self.aligned,
+            lanes=min(tiling.lanes, 64),
             vectors=tiling.vectors,
             cluster=tiling.cluster,
             max_threads=tiling.max_threads,
@@ -135,7 +139,7 @@ class _Planner:
             self._tiled_rows(self.base._replace(given=True))
 
     def _gradient(self) -> None:
-        tiling = tilings.gradient_tiling(self.length, self.whole, self.card)
+        tiling = tilings.gradient_tiling(self.length, self.whole, self.vector, self.card)
         given = tiling is None
         if tiling is None:
             self._statistics()
@@ -150,12 +154,14 @@ class _Planner:
             self.base, tiling, tiles, blocks, kernel="gradient", given=given, shared_block=tiling.cluster == 1
         )
 
+        if blocks == 1 and self.aligned and self.whole:
+            return
         acc_bytes = ITEMSIZE[self.base.acc]
         self.partial_bytes = max(self.partial_bytes, blocks * 2 * self.length * self.vector * acc_bytes)
         lanes = max(256 // power_of_two(ceil_div(blocks, 4)), 4)
         strips = ceil_div(self.problem.inner, lanes * 16 // acc_bytes)
         height = 2 if self.problem.dtypes[Slot.SECOND] else 1
-        fold = Variant("fold", *[self.base.x] * 6, self.base.acc)
+        fold = self.base._replace(kernel="fold")
         self._launch(fold, strips, 256, height=height, lanes=lanes, tiles=blocks)
 
     def _columns(self) -> tuple[int, int]:
@@ -200,7 +206,12 @@ class _Planner:
         # A row's order of summing cannot depend on how many there are. A channel's may.
         tiles, lanes = tilings.run_tiling(length, self.statistics if self.across_units else 0, self.card)
         tiles = max(tiles, ceil_div(length, lanes * _MOST_TERMS))
-        settings: dict[str, Any] = {"aligned": self.aligned and self.whole, **tilings.run_settings(self.base.gradient)}
+        settings: dict[str, Any] = {
+            "aligned": self.aligned and self.whole,
+            "weights_aligned": self.aligned,
+            "lanes": min(lanes, 64),
+            **tilings.run_settings(self.base.gradient, self.whole),
+        }
         geometry = {"lanes": lanes, "tiles": tiles, "extent": ceil_div(length, tiles)}
         if tiles == 1:
             threads = lanes if lanes > 32 else 128

@@ -42,21 +42,24 @@ def lanes_for(length: int, vectors: int) -> int:
 
 def forward_tiling(length: int, whole: bool, moments: bool, card: Card) -> Tiling | None:
     """For a row of `length` vectors, the last of them `whole` or not. None if it is too long."""
-    vectors = 1 if length == 1 else 2 if length <= 16 else 4
+    vectors = 1 if length == 1 else 2 if length <= 8 else 8 if moments and whole and length > 64 else 4
     cluster = power_of_two(ceil_div(length, 2048))
     if cluster > (8 if card.has_clusters and not moments else 1):
         return None
     lanes = lanes_for(ceil_div(length, cluster), vectors)
-    return Tiling(lanes, vectors, cluster, 128 if lanes <= 32 else lanes, 512, 2)
+    bounds = (512, 2) if lanes > 256 else (256, 4 if whole else 3)
+    return Tiling(lanes, vectors, cluster, 128 if lanes <= 32 else lanes, *bounds)
 
 
-def gradient_tiling(length: int, whole: bool, card: Card) -> Tiling | None:
-    vectors = 1 if length == 1 else 2
-    cluster = power_of_two(ceil_div(length, 1024))
+def gradient_tiling(length: int, whole: bool, vector: int, card: Card) -> Tiling | None:
+    """A thread keeps two sums for each of its `vector` values, so halves leave room for fewer threads."""
+    vectors = 1 if length == 1 else 2 if length <= 8 else 3 if 64 < length <= 96 else 4
+    most = 384 if vector == 8 and vectors > 2 else 512
+    cluster = power_of_two(ceil_div(length, most * vectors))
     if cluster > (8 if card.has_clusters else 1):
         return None
     lanes = lanes_for(ceil_div(length, cluster), vectors)
-    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else 512 // lanes * lanes, 512, 1, prefetch=1)
+    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else most // lanes * lanes, most, 1, prefetch=1)
 
 
 def tile_tiling(length: int) -> Tiling:
@@ -81,12 +84,19 @@ def run_tiling(length: int, channels: int, card: Card) -> tuple[int, int]:
     lanes = min(power_of_two(ceil_div(length, 8)), 256)
     if not channels:
         return ceil_div(length, 4096), lanes
-    wanted = card.multiprocessors * 8
-    return min(max(wanted // channels, 1), ceil_div(length, 2048)), lanes
+    resident = card.multiprocessors * 1024  # threads
+    if channels >= card.multiprocessors * 3 // 2:
+        return 1, min(power_of_two(ceil_div(length, 8)), max(power_of_two(resident // channels + 1) // 2, 32), 512)
+    return min(resident // (256 * channels), ceil_div(length, 2048)), lanes
 
 
-def run_settings(gradient: bool) -> dict[str, int]:
-    return {"vectors": 2 if gradient else 4, "max_threads": 512, "min_blocks": 2}
+def is_short(length: int, whole: bool, samples: int) -> bool:
+    """Whether runs of `length` vectors are better read as columns."""
+    return length < 4
+
+
+def run_settings(gradient: bool, whole: bool) -> dict[str, int]:
+    return {"vectors": 2 if gradient or not whole else 4, "max_threads": 512, "min_blocks": 2}
 
 
 def column_steps(length: int, alone: bool, card: Card) -> int:

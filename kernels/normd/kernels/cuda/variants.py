@@ -15,6 +15,8 @@ class Variant(NamedTuple):
     spread: str
     acc: str
     aligned: bool = False  # every vector is whole, and starts on a multiple of 16 bytes
+    weights_aligned: bool = False
+    lanes: int = 0  # see team.cuh
     vectors: int = 1  # that a thread holds, or has in flight
     cluster: int = 1
     max_threads: int = 256

@@ -100,6 +100,9 @@ struct alignas(16) Centre {
   Acc scale, shift, low, gain;
 
   __device__ Acc normalized(Acc x) const { return (fma(x, scale, -shift) - low) * gain; }
+
+  // One operation fewer, for a row that `settle` has centred in Acc: low * gain is then at most 1.
+  __device__ Acc settled_normalized(Acc x) const { return fma(fma(x, scale, -shift), gain, -low * gain); }
 };
 
 struct alignas(16) Slope {
@@ -140,6 +143,7 @@ template <class A> __device__ inline Settled conclude(const Moments<A>& m, Norm 
     s.slope.boost = 1;
   } else {
     // rstd is root * outer. Scaled, eps may be out of range, but only where it or the variance does not matter.
+    forget(eps);  // or every row would pay for 1 / eps
     const double scale = m.scale, var = norm == L2 ? double(m.var) * values : m.var;
     const double floor = norm == L2 ? (eps * scale) * (eps * scale) : eps * scale * scale;
     const bool eps_alone = var == 0 || floor > var * 0x1p100;

@@ -5,17 +5,21 @@
 
 KERNEL run(const __grid_constant__ Launch launch) {
   const Job& job = launch.job;
-  Team team(launch.lanes);
+  Team team(launch);
   const Strip strip(launch, team);
   const i64 rows = job.units, step = i64(strip.blocks) * team.count();
-  const Acc width = launch.inner, per_value = 1 / width;
+  const Acc width = launch.inner, per_value = launch.per_value;
   Acc sums[VECTORS][2 * V] = {};  // of dweight, then of dbias
 
   for (i64 first = i64(strip.block) * team.count(); first < rows; first += step) {
     const i64 row = first + team.index, offset = row * launch.inner;
     const bool active = row < rows;
     HeldRow held(job, strip, offset, active);
-    if (PREFETCH && row + PREFETCH * step < rows) prefetch_row(job, strip, offset + PREFETCH * step * launch.inner);
+    if (const i64 later = row + PREFETCH * step; PREFETCH && later < rows) {
+      prefetch_row(job, strip, later * launch.inner);
+      if (job.mean) prefetch(job.mean + later);
+      if (job.spread) prefetch(job.spread + later);
+    }
 
     Settled settled;
     if constexpr (GIVEN) {
@@ -27,27 +31,38 @@ KERNEL run(const __grid_constant__ Launch launch) {
       settled = conclude(moments, launch.norm, job.scalar, width, rstd);
     }
 
+    const Slope& slope = settled.slope;
+    const bool unscaled = slope.dy_scale == 1 && slope.w_scale == 1 && slope.boost == 1;
     Writer writer(team.pitch, VECTORS);
 #pragma unroll
     for (int k = 0; k < VECTORS; ++k) {
+      if (strip.is_past_the_end(k)) break;
       held.hide(k);
       Acc dx[V] = {};
-      if (held.strip.count(k) > 0) {
+      auto differentiate = [&](const Slope& slope) {
         const Pack<Weight, V> w = held.weights(k);
 #pragma unroll
         for (int i = 0; i < V; ++i) {
-          const Acc dy = held.other[k][i], normalized = settled.centre.normalized(held.x[k][i]);
-          dx[i] = settled.slope.dx(dy, w[i], normalized);
+          const Acc x = held.x[k][i], dy = held.other[k][i];
+          const Acc normalized = GIVEN ? settled.centre.normalized(x) : settled.centre.settled_normalized(x);
+          dx[i] = slope.dx(dy, w[i], normalized);
           sums[k][i] = fma(dy, normalized, sums[k][i]);
           sums[k][V + i] += dy;
         }
+      };
+      if (held.strip.count(k) > 0) {
+        if (unscaled) differentiate({1, 1, slope.g_mean, slope.along, slope.factor, 1});
+        else differentiate(slope);
       }
       writer.write(k, job.y + offset + strip.position(k), Pack<Y, V>::rounded(dx), held.strip.count(k));
     }
   }
 
-  // Shares are laid out as [block][dweight, dbias][the width, padded to whole vectors].
+  // Shares are laid out as [block][dweight, dbias][the width, padded to whole vectors]. A lone block's are the results.
   const i64 padded = (launch.inner + V - 1) / V * V;
+  Acc* const shares = (Acc*)launch.partials + 2 * i64(strip.block) * padded;
+  const bool alone = ALIGNED && strip.blocks == 1;
+  Acc* const targets[2] = {alone ? (Acc*)job.first : shares, alone ? (Acc*)job.second : shares + padded};
 #pragma unroll
   for (int k = 0; k < VECTORS; ++k) {
     add_teams(sums[k], team.lanes, team.index, team.count());
@@ -57,7 +72,7 @@ KERNEL run(const __grid_constant__ Launch launch) {
       struct alignas(16) Share { Acc values[V]; } share;
 #pragma unroll
       for (int i = 0; i < V; ++i) share.values[i] = sums[k][which * V + i];
-      *(Share*)((Acc*)launch.partials + (2 * i64(strip.block) + which) * padded + strip.position(k)) = share;
+      if (which == 0 || job.second) *(Share*)(targets[which] + strip.position(k)) = share;
     }
   }
 }

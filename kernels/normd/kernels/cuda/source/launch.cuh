@@ -38,6 +38,7 @@ struct Launch {
   i64 tiles;                            // parts into which one row or statistic is cut
   i64 extent;                           // the size of one such part
   i64 columns;                          // values in a row of the folded matrix of `columns.cuh`, or 0
+  double per_value;                     // 1 / (repeats * inner)
 };
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS) CLUSTER_DIMS

@@ -51,7 +51,7 @@ template <class E> __device__ inline Pack<E, V> load_each(const E* address, int 
 }
 
 // A load of x, dy or a residual in two steps, so that a thread can have several in flight before it uses the first.
-// The values from the n-th on read as zero.
+// The values from the n-th on are arbitrary.
 struct Fetch {
   static constexpr bool SHIFTED = !ALIGNED && Pack<T, V>::BYTES == 16;
   Pack<T, V> low{}, high{};
@@ -74,7 +74,6 @@ struct Fetch {
     else {
       Pack<T, V> pack;
       shift(pack.words, low.words, high.words, phase);
-      pack.keep(n);
       return pack;
     }
   }
@@ -82,9 +81,16 @@ struct Fetch {
 
 // A vector of a weight or bias, which come from the cache. `absent` stands in where there is none.
 template <class E> __device__ inline Pack<E, V> load_affine(const E* values, i64 position, int n, E absent) {
-  if (!values || n <= 0) return Pack<E, V>::filled(absent);
+  Pack<E, V> pack = Pack<E, V>::filled(absent);
+  if (!values || n <= 0) return pack;
   values += position;
-  return ALIGNED || (n >= V && !phase_of(values)) ? load_whole(values) : load_each(values, n);
+  if constexpr (WEIGHTS_ALIGNED && Pack<E, V>::BYTES >= 16) {
+#pragma unroll
+    for (int w = 0; w < Pack<E, V>::WORDS; w += 4)
+      if (ALIGNED || w * 4 < n * int(sizeof(E))) load_constant(pack.words + w, (const unsigned*)values + w);
+    return pack;
+  }
+  return WEIGHTS_ALIGNED && (ALIGNED || n >= V) ? load_whole(values) : load_each(values, n);
 }
 
 __device__ inline void store_whole(Y* address, const Pack<Y, V>& pack) {

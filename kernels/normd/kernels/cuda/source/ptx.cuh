@@ -34,6 +34,13 @@ __device__ inline unsigned floats_to_bfloats(float low, float high) {
 
 // Hides a word's value from the optimizer, which would otherwise keep what it derives from it in registers as well.
 __device__ inline void forget(unsigned& word) { asm volatile("" : "+r"(word)); }
+__device__ inline void forget(double& value) { asm volatile("" : "+d"(value)); }
+
+// Sixteen bytes that no kernel writes, so that the load can pass earlier stores.
+__device__ inline void load_constant(unsigned* words, const unsigned* address) {
+  const uint4 block = __ldg((const uint4*)address);
+  words[0] = block.x, words[1] = block.y, words[2] = block.z, words[3] = block.w;
+}
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

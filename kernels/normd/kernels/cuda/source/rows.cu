@@ -6,11 +6,11 @@
 
 KERNEL run(const __grid_constant__ Launch launch) {
   const Job& job = BATCHED ? Job(launch.table[blockIdx.y]) : launch.job;
-  Team team(launch.lanes);
+  Team team(launch);
   const Strip strip(launch, team);
   Affine affine(launch, job, strip);
   const i64 rows = job.units * launch.groups, step = i64(strip.blocks) * team.count();
-  const Acc width = launch.inner, per_value = 1 / width;
+  const Acc width = launch.inner, per_value = launch.per_value;
 
   for (i64 first = i64(strip.block) * team.count(); first < rows; first += step) {
     const i64 row = first + team.index, offset = row * launch.inner;
@@ -49,10 +49,11 @@ KERNEL run(const __grid_constant__ Launch launch) {
     Writer writer(team.pitch, VECTORS);
 #pragma unroll
     for (int k = 0; k < VECTORS; ++k) {
+      if (strip.is_past_the_end(k)) break;
       held.hide(k);
       Acc y[V];
 #pragma unroll
-      for (int i = 0; i < V; ++i) y[i] = centre.normalized(held.x[k][i]);
+      for (int i = 0; i < V; ++i) y[i] = GIVEN ? centre.normalized(held.x[k][i]) : centre.settled_normalized(held.x[k][i]);
       affine.apply(job, strip, k, y);
       writer.write(k, job.y + offset + strip.position(k), Pack<Y, V>::rounded(y), held.strip.count(k));
     }

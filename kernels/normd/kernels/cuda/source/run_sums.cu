@@ -2,7 +2,7 @@
 #include "spans.cuh"
 
 KERNEL run(const __grid_constant__ Launch launch) {
-  Team team(launch.lanes);
+  Team team(launch);
   // Neighbouring blocks read neighbouring memory: the next tile of a single run, or else the next group's runs.
   const unsigned tiles = launch.tiles, groups = launch.groups, statistics = gridDim.x / tiles;
   const unsigned statistic = launch.repeats > 1 ? blockIdx.x % statistics : blockIdx.x / tiles;

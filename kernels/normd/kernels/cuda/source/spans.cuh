@@ -60,8 +60,9 @@ struct Span {
         const Pack<T, V> x = xs[k].finish(), dy = GRADIENT ? dys[k].finish() : x;
 #pragma unroll
         for (int i = 0; i < V; ++i) {
-          const double d = double(ALIGNED || i < xs[k].n ? x[i] : narrow_shift) - wide_shift;
-          accumulate_span(sums, d, GRADIENT ? double(dy[i]) * double(ws[k][i]) : 0);
+          const bool real = ALIGNED || i < xs[k].n;
+          const double d = double(real ? x[i] : narrow_shift) - wide_shift;
+          accumulate_span(sums, d, GRADIENT && real ? double(dy[i]) * double(ws[k][i]) : 0);
         }
       }
     }

@@ -79,13 +79,13 @@ struct StreamedSpan {
 
 KERNEL run(const __grid_constant__ Launch launch) {
   const Job& job = launch.job;
-  Team team(launch.lanes);
+  Team team(launch);
   const i64 wanted = i64(blockIdx.x) * team.count() + team.index;
   const bool active = wanted < launch.samples * launch.groups;
   const i64 statistic = active ? wanted : 0, sample = statistic / launch.groups;
   StreamedSpan source{launch, team, sample, statistic - sample * launch.groups, active};
   const double values = launch.repeats * launch.inner;
-  const Moments<double> m = settle<double>(source, team, widen(source.shift), 1 / values, launch.norm == LAYER, active);
+  const Moments<double> m = settle<double>(source, team, widen(source.shift), launch.per_value, launch.norm == LAYER, active);
   if (!active || team.lane) return;
 
   if constexpr (MOMENTS) {

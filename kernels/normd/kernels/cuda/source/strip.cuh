@@ -22,6 +22,9 @@ struct Strip {
 
   __device__ i64 position(int k) const { return start + k * stride; }
   __device__ int count(int k) const { return values - k * stride; }
+
+  // Whether no lane of this warp has a k-th vector, so that all can skip it.
+  __device__ bool is_past_the_end(int k) const { return !ALIGNED && LANES > 32 && count(k) + int(threadIdx.x % 32) * V <= 0; }
 };
 
 // A strip of one row of x, and of dy or the residual. It is a `Source` for `settle`.
@@ -64,11 +67,14 @@ struct HeldRow {
       Pack<Weight, V> w;
       if constexpr (GRADIENT) w = weights(k);
       Acc part[SUMS] = {};
+      auto add_first = [&](int n, const Frame<Acc>& frame) {
 #pragma unroll
-      for (int i = 0; i < V; ++i) {
-        const Acc d = ALIGNED || i < strip.count(k) ? frame.deviation(x[k][i]) : 0;
-        accumulate(part, d, GRADIENT ? frame.gradient(other[k][i], w[i]) : 0);
-      }
+        for (int i = 0; i < V; ++i)
+          accumulate(part, i < n ? frame.deviation(x[k][i]) : 0, GRADIENT && i < n ? frame.gradient(other[k][i], w[i]) : 0);
+      };
+      // The usual case has code of its own, without masks or scales. It gives the same bits.
+      if ((ALIGNED || strip.count(k) >= V) && !(GRADIENT && frame.rescaled)) add_first(V, GRADIENT ? Frame<Acc>{frame.shift} : frame);
+      else add_first(ALIGNED ? V : strip.count(k), frame);
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += part[i];
     }
@@ -83,7 +89,8 @@ struct HeldRow {
       Pack<Weight, V> w;
       if constexpr (GRADIENT) w = weights(k);
 #pragma unroll
-      for (int i = 0; i < V; ++i) peaks.see(x[k][i], GRADIENT ? other[k][i] : 0, GRADIENT ? w[i] : 0);
+      for (int i = 0; i < V; ++i)
+        if (ALIGNED || i < strip.count(k)) peaks.see(x[k][i], GRADIENT ? other[k][i] : 0, GRADIENT ? w[i] : 0);
     }
     return peaks;
   }

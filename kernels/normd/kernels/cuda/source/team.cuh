@@ -11,12 +11,14 @@ struct Larger {  // of magnitudes, so that zero is neutral here too
 
 // `lanes` neighbouring threads: a power of two up to 32, or whole warps. A block holds one or more teams; several of
 // whole warps only if SHARED_BLOCK. With CLUSTER > 1 a team is the whole cluster, of blocks with `lanes` threads each.
+// LANES is `lanes` if that is at most 32, 64 for any greater number, or 0 if the variant takes either.
 struct Team {
   int lanes, pitch, lane, index;
   int round = 0;
 
-  __device__ explicit Team(int lanes) : lanes(lanes), pitch(min(lanes, 32)) {
-    index = lanes <= 32 ? threadIdx.x >> (__ffs(lanes) - 1) : SHARED_BLOCK ? threadIdx.x / lanes : 0;
+  __device__ explicit Team(const Launch& launch)
+      : lanes(LANES >= 1 && LANES <= 32 ? LANES : launch.lanes), pitch(LANES > 32 ? 32 : min(lanes, 32)) {
+    index = within_warp() ? threadIdx.x >> (__ffs(lanes) - 1) : SHARED_BLOCK ? threadIdx.x / lanes : 0;
     lane = threadIdx.x - index * lanes;
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x < 2) open_mailbox(mailboxes() + threadIdx.x);
@@ -25,13 +27,17 @@ struct Team {
     }
   }
 
-  __device__ int count() const { return lanes <= 32 ? blockDim.x >> (__ffs(lanes) - 1) : SHARED_BLOCK ? blockDim.x / lanes : 1; }
+  __device__ bool within_warp() const { return LANES <= 32 && lanes <= 32; }
+
+  __device__ int count() const {
+    return within_warp() ? blockDim.x >> (__ffs(lanes) - 1) : SHARED_BLOCK ? blockDim.x / lanes : 1;
+  }
 
   // Leaves the same bits in every thread of the team. The order depends on `lanes` and CLUSTER alone. Every thread of
   // the warp, and of the team, must call it.
   template <class A, int N, class Op> __device__ void reduce(A (&values)[N], Op op) {
     across_lanes(values, pitch, op);
-    if (CLUSTER > 1 || lanes > 32) across_warps(values, op);
+    if (!within_warp()) across_warps(values, op);
     if constexpr (CLUSTER > 1) across_blocks(values, op);
     ++round;
   }

@@ -52,13 +52,6 @@ template <class E, int N> struct Pack {
     else words[i / 4] |= unsigned(uint8(value)) << i % 4 * 8;
   }
 
-  // Zeroes the values from the n-th on.
-  __device__ void keep(int n) {
-    const int bits = min(max(n, 0), N) * 8 * int(sizeof(E));
-#pragma unroll
-    for (int w = 0; w < WORDS; ++w) words[w] &= __funnelshift_lc(~0u, 0, max(bits - 32 * w, 0));
-  }
-
   __device__ void hide() {
 #pragma unroll
     for (int w = 0; w < WORDS; ++w) forget(words[w]);
