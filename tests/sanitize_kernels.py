@@ -25,13 +25,17 @@ def main(dtypes):
             memory, addresses = [], [0] * len(Slot)
             for operand in (*plan.inputs, *plan.outputs):
                 part = whole(plan).part(operand)
-                values = normal(min(part.size, 1 << 16), part.dtype, mean=mean, scale=1 if part.dtype == "float16" else scale)
+                values = normal(
+                    min(part.size, 1 << 16), part.dtype, mean=mean, scale=1 if part.dtype == "float16" else scale
+                )
                 skipped = offset * values.itemsize
                 memory.append(cupy.cuda.alloc(-(-(skipped + part.nbytes) // 16) * 16))
                 addresses[operand.slot] = memory[-1].ptr + skipped
                 if operand in plan.inputs:
                     host = values[None].repeat(-(-part.size // values.size), 0)
-                    cupy.cuda.runtime.memcpy(addresses[operand.slot], host.ctypes.data, part.nbytes, cupy.cuda.runtime.memcpyDefault)
+                    cupy.cuda.runtime.memcpy(
+                        addresses[operand.slot], host.ctypes.data, part.nbytes, cupy.cuda.runtime.memcpyDefault
+                    )
             if offset:
                 backend.schedule({plan.problem: JOB.pack(*addresses, plan.units, plan.scalar)}).run()
             else:

@@ -1,6 +1,9 @@
 """What tests need to know of real servers."""
 
+import contextlib
 import functools
+import subprocess
+import sys
 import time
 import urllib.request
 
@@ -45,3 +48,21 @@ def eventually(condition, seconds=30):
 
 def is_idle(server):
     return metric(server, "normd_arena_used_bytes") == metric(server, "normd_inflight_requests") == 0
+
+
+def refusal(*arguments):
+    command = [sys.executable, "-m", "normd.cli", "serve", "--metrics", "127.0.0.1:0", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert finished.returncode == 1
+    assert "Traceback" not in finished.stderr
+    return finished.stderr
+
+
+@contextlib.contextmanager
+def engine_paused(server):
+    (engine,) = children(server, "engine")
+    engine.suspend()
+    try:
+        yield
+    finally:
+        engine.resume()

@@ -116,7 +116,13 @@ class Benchmark(contextlib.ExitStack):
     def load(self, name, address, rows, processes=1, concurrency=1):
         """As `normd loadtest` does: with handles and `out=`, and then as the plain call."""
         load = Load(
-            address, (("layer_norm", (rows, WIDTH), "float32"),), concurrency, None, processes, self.seconds, 0.3
+            {"target": address},
+            (("layer_norm", (rows, WIDTH), "float32"),),
+            concurrency,
+            None,
+            processes,
+            self.seconds,
+            0.3,
         )
         for label, each in ((name, load), (f"{name}, plain", replace(load, plain=True))):
             report = self._generators[processes](each, lambda share: None)

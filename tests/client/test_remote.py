@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import pickle
 import socket
 import threading
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry
 
 from normd.client import AsyncClient, Client, DeadlineExceededError, InvalidArgumentError, UnavailableError
 from tests import reference as ref
@@ -178,3 +180,53 @@ def test_cancelling_stops_the_writes_and_frees_the_server(server):
             eventually(lambda: is_idle(server))
 
     asyncio.run(main())
+
+
+def use_in_child(client, handle, x, y):
+    assert same_bits(client.layer_norm(x, handle), y)
+    assert same_bits(client.layer_norm(x[0], handle), y[0])
+    assert client.info().version
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("transport", [0, 1], ids=["tcp", "unix"])
+def test_forked_workers_have_connections_of_their_own(server, remote, transport):
+    x, client, stop = normal((2000, 1000)), Client(server.addresses[transport], timeout=60), threading.Event()
+    arguments = (client, client.put(x[0]), x, remote.layer_norm(x, x[0]))
+
+    def fork_twice():
+        workers = [
+            multiprocessing.get_context("fork").Process(target=use_in_child, args=arguments, daemon=True)
+            for _ in range(2)
+        ]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join(60)
+        assert [worker.exitcode for worker in workers] == [0, 0]
+
+    def keep_busy():
+        while not stop.is_set():
+            use_in_child(*arguments)
+
+    fork_twice()  # before the parent has used the client
+    use_in_child(*arguments)
+    fork_twice()  # after
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_busy)
+        try:
+            fork_twice()  # and while
+        finally:
+            stop.set()
+        busy.result()
+
+
+def test_client_metrics(server):
+    registry, x = CollectorRegistry(), normal((3, 10))
+    Client(server.address, metrics=registry).rms_norm(x)
+    with pytest.raises(InvalidArgumentError):
+        asyncio.run(AsyncClient(server.address, metrics=registry).rms_norm(x, eps=-1))
+    for code in ("OK", "INVALID_ARGUMENT"):
+        assert registry.get_sample_value("normd_client_requests_total", {"op": "rms_norm", "code": code}) == 1
+    assert registry.get_sample_value("normd_client_request_duration_seconds_count", {"op": "rms_norm"}) == 2
+    assert registry.get_sample_value("normd_client_input_bytes_total", {"op": "rms_norm"}) == x.nbytes

@@ -13,17 +13,7 @@ from normd.v1 import normd_pb2 as pb
 from tests import reference as ref
 from tests.reference import normal
 from tests.server.stubs import chunked, compute, converse, header
-from tests.servers import children, eventually, http_get, is_idle, metric
-
-
-@contextlib.contextmanager
-def engine_paused(server):
-    (engine,) = children(server, "engine")
-    engine.suspend()
-    try:
-        yield
-    finally:
-        engine.resume()
+from tests.servers import engine_paused, eventually, http_get, is_idle, metric
 
 
 @contextlib.contextmanager

@@ -1,9 +1,8 @@
 """Starting, stopping and losing processes."""
 
+import contextlib
 import socket
 import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,15 +14,8 @@ from normd.cli.processes import ServerProcess
 from normd.client import Client
 from tests import reference as ref
 from tests.reference import normal, same_bits
-from tests.servers import children, devices, eventually, http_get, metric
-
-
-def refusal(*arguments):
-    command = [sys.executable, "-m", "normd.cli", "serve", "--metrics", "127.0.0.1:0", *arguments]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert finished.returncode == 1
-    assert "Traceback" not in finished.stderr
-    return finished.stderr
+from tests.servers import children, devices, eventually, http_get, metric, refusal
+from tests.soak import soak
 
 
 def test_a_taken_address_is_refused(server, remote):
@@ -40,8 +32,7 @@ def test_a_file_in_the_way_is_left_alone(tmp_path):
     assert (tmp_path / "data").read_text() == "precious"
 
 
-def test_closed_by_default(server):
-    assert "--insecure" in refusal("--listen", "0.0.0.0:0")
+def test_a_unix_socket_is_its_owners_alone(server):
     path = server.addresses[1].removeprefix("unix:")
     assert [stat.S_IMODE(Path(file).stat().st_mode) & 0o077 for file in (path, path + ".shm")] == [0, 0]
 
@@ -113,3 +104,23 @@ def test_sigkill_leaves_nothing_that_stops_the_next_start(tmp_path):
         assert second.addresses == first.addresses
         ref.check_norm(Client(second.addresses[1]).layer_norm(normal(4)), normal(4))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_crash_loop_ends_the_server():
+    with ServerProcess("--device", "cpu", "--workers", "1") as server:
+
+        def has_given_up():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for engine in children(server, "engine"):
+                    engine.kill()
+            return server.process.poll() is not None
+
+        eventually(has_given_up)
+        assert server.process.returncode == 1
+
+
+def test_a_short_soak(device):
+    report = soak(device, 12)
+    assert report["kills"] == 1
+    assert report["right"] > 0
+    assert "wrong" not in report

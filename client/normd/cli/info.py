@@ -1,16 +1,17 @@
 """`normd info`"""
 
-from typing import Annotated
+from typing import Any
 
 import typer
 
-from normd.cli.serve import DEFAULT_ADDRESS
+from normd.cli.connecting import connects
 from normd.client import Client
 
 
-def info(server: Annotated[str, typer.Option(help="HOST:PORT or unix:PATH.")] = DEFAULT_ADDRESS) -> None:
+@connects
+def info(connection: dict[str, Any]) -> None:
     """Describe a server. Exits 0 only if it is ready."""
-    found = Client(server).info()
+    found = Client(**connection).info()
     typer.echo(f"normd {found.version} on {found.device}, fingerprint {found.fingerprint}")
     typer.echo("ops, with the most bytes in a row or sample:")
     for name, limit in found.ops.items():

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from normd.cli.answers import error_of
@@ -34,7 +33,7 @@ _MOST_PENDING = 20_000  # in one process of an open loop
 
 @dataclass(frozen=True)
 class Load:
-    target: str
+    connection: dict[str, Any]  # the arguments of a `Client`
     kinds: tuple[tuple[str, tuple[int, ...], str], ...]  # op, shape and dtype, taken in turn
     concurrency: int = 1  # calls in flight, in all processes together
     rate: float | None = None  # arrivals a second; if set, calls do not wait for each other
@@ -132,7 +131,7 @@ class _Kind:
             for operand in plan.inputs
         }
         main_dtype = NUMPY[next(iter(plan.outputs.values())).dtype]
-        tolerance = max(float(ml_dtypes.finfo(main_dtype).eps), 1e-4)
+        tolerance = max(float(np.spacing(main_dtype.type(1))), 1e-4)
         for result in self._samples:
             tally.checked += 1
             tally.wrong += not error_of(plan.op.name, inputs, result, plan.problem.groups) <= tolerance
@@ -146,7 +145,7 @@ class _Generator:
 
     async def run(self) -> None:
         load = self._load
-        async with AsyncClient(load.target) as client:
+        async with AsyncClient(**load.connection) as client:
             count = 1 if load.rate else len(range(self._index, load.concurrency, load.processes))
             callers = [[(kind, await kind.bind(client, load.plain)) for kind in self.kinds] for _ in range(count)]
             self._start = math.inf
@@ -227,7 +226,7 @@ def generators(processes: int) -> Iterator[Callable[[Load, Callable[[float], Non
     with ProcessPoolExecutor(processes, context, _join, (barrier,)) as pool:
 
         def run(load: Load, progress: Callable[[float], None]) -> dict[str, Any]:
-            client = Client(load.target)
+            client = Client(**load.connection)
             client.info()
             futures = [pool.submit(_generate, load, index) for index in range(processes)]
             while barrier.n_waiting < processes:

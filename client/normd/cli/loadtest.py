@@ -13,13 +13,14 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from normd.cli.connecting import connects
 from normd.cli.load import Load, generators, plan_for
-from normd.cli.serve import DEFAULT_ADDRESS
 from normd.wire.errors import InvalidArgumentError, NormdError, UnavailableError
 
 
+@connects
 def loadtest(
-    server: Annotated[str, typer.Option(help="HOST:PORT or unix:PATH.")] = DEFAULT_ADDRESS,
+    connection: dict[str, Any],
     op: Annotated[str, typer.Option(help="An op, or several with commas, to mix.")] = "layer-norm",
     shape: Annotated[str, typer.Option(help="x's shape, or several with commas. Channels are on axis 1.")] = "1x4096",
     dtype: Annotated[str, typer.Option(help="x's dtype, or several with commas.")] = "float32",
@@ -54,7 +55,8 @@ def loadtest(
         else [{"concurrency": _positive("--concurrency", item, int)} for item in _items(concurrency or "1")]
     )
 
-    reports, console = [], Console(stderr=True)
+    reports: list[dict[str, Any]] = []
+    console = Console(stderr=True)
     with (
         generators(processes) as run,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
@@ -62,7 +64,7 @@ def loadtest(
         bar = progress.add_task("load", total=len(steps))
         for step in steps:
             progress.update(bar, description=" ".join(f"{name} {value:g}" for name, value in step.items()))
-            load = Load(server, kinds, processes=processes, duration=duration, warm_up=warm_up, plain=plain, **step)
+            load = Load(connection, kinds, processes=processes, duration=duration, warm_up=warm_up, plain=plain, **step)
             reports.append(run(load, lambda share: progress.update(bar, completed=len(reports) + share)))
 
     if as_json:

@@ -1,5 +1,6 @@
 """Runs a server of one's own on free ports."""
 
+import os
 import re
 import subprocess
 import sys
@@ -23,7 +24,9 @@ class ServerProcess:
             "127.0.0.1:0",
             *arguments,
         ]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=os.environ | {"NORMD_QUIET": "1"}
+        )
         assert self.process.stdout
         try:
             with self.process.stdout as announcements:

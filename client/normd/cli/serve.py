@@ -2,13 +2,15 @@
 
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from normd.cli.connecting import DEFAULT_ADDRESS, file_option
 from normd.wire.errors import UnavailableError
 
-DEFAULT_ADDRESS = "127.0.0.1:7411"
+_NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection")
 
 
 def serve(
@@ -28,25 +30,31 @@ def serve(
             envvar="NORMD_WORKERS", min=1, max=256, show_default="by cores and memory", help="Front-end processes."
         ),
     ] = None,
+    tls_cert: Annotated[Path | None, file_option("The server's certificate chain.", "NORMD_TLS_CERT")] = None,
+    tls_key: Annotated[Path | None, file_option("Its key.", "NORMD_TLS_KEY")] = None,
+    tls_client_ca: Annotated[
+        Path | None, file_option("Require client certificates from this authority.", "NORMD_TLS_CLIENT_CA")
+    ] = None,
+    token_file: Annotated[
+        Path | None, file_option("Require one of these tokens, one to a line.", "NORMD_TOKEN_FILE")
+    ] = None,
     insecure: Annotated[
         bool,
         typer.Option(
-            "--insecure", envvar="NORMD_INSECURE", help="Listen beyond loopback, open to anyone who can connect."
+            "--insecure", envvar="NORMD_INSECURE", help="Listen beyond loopback without TLS and authentication."
         ),
     ] = False,
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C."""
     if sys.platform != "linux":
         raise UnavailableError("the server runs on Linux; elsewhere, use Client.local() or a remote server")
-    if missing := [
-        name
-        for name in ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection")
-        if not find_spec(name)
-    ]:
+    if missing := [name for name in _NEEDED if not find_spec(name)]:
         raise UnavailableError(f"{missing[0]} is not installed; install normd with the 'server' extra")
-    from normd.server import settings, supervisor
+    from normd.server import access, settings, supervisor
 
-    chosen = settings.Settings(
-        tuple(listen or [DEFAULT_ADDRESS]), metrics, device, workers or settings.default_workers(), insecure
+    files = access.AccessFiles(tls_cert, tls_key, tls_client_ca, token_file)
+    addresses = tuple(listen or [DEFAULT_ADDRESS])
+    supervisor.serve(
+        settings.Settings(addresses, metrics, device, workers or settings.default_workers(), files, insecure),
+        typer.echo,
     )
-    supervisor.serve(chosen, typer.echo)

@@ -1,6 +1,7 @@
 """normd's Python client."""
 
 from normd.client._api import LayerNormBackward, LayerNormForward, Moments, RmsNormBackward, RmsNormForward
+from normd.client._channels import TLS
 from normd.client._clients import AsyncClient, Client
 from normd.client._handles import Handle
 from normd.client._transport import Info
@@ -15,6 +16,7 @@ from normd.wire.errors import (
 from normd.wire.stats import ChannelStats
 
 __all__ = [
+    "TLS",
     "AsyncClient",
     "ChannelStats",
     "Client",

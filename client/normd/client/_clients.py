@@ -2,17 +2,23 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from numpy.typing import DTypeLike
 
 from normd.client._api import LayerNormBackward, LayerNormForward, Methods, Moments, RmsNormBackward, RmsNormForward
 from normd.client._arrays import Tensor
+from normd.client._channels import TLS, Endpoint
 from normd.client._handles import Handle
 from normd.client._remote import Remote
 from normd.client._transport import Info, Request, Transport
 from normd.wire.dtypes import Array
+from normd.wire.errors import UnavailableError
 from normd.wire.stats import ChannelStats
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 _T = TypeVar("_T")
 _Later: TypeAlias = Coroutine[Any, Any, _T]
@@ -21,9 +27,29 @@ _Later: TypeAlias = Coroutine[Any, Any, _T]
 class _Connected:
     _transport: Transport
 
-    def __init__(self, target: str = "127.0.0.1:7411", *, timeout: float | None = None) -> None:
-        """Connects on first use. `timeout` is the seconds for one whole call, retries included."""
-        self._transport = Remote(target, timeout)
+    def __init__(
+        self,
+        target: str = "127.0.0.1:7411",
+        *,
+        timeout: float | None = None,
+        token: str | None = None,
+        tls: TLS | bool | None = None,
+        metrics: "CollectorRegistry | bool" = False,
+    ) -> None:
+        """Connects on first use.
+
+        `timeout` is the seconds for one whole call, retries included. `metrics` is a Prometheus registry in which to
+        record calls, or True for the default one.
+        """
+        endpoint = Endpoint(target, token, TLS() if tls is True else tls or None)
+        if metrics is False:
+            self._transport = Remote(endpoint, timeout)
+            return
+        if not find_spec("prometheus_client"):
+            raise UnavailableError("prometheus_client is not installed; install normd with the 'metrics' extra")
+        from normd.client._measured import MeasuredRemote
+
+        self._transport = MeasuredRemote(endpoint, timeout, **({} if metrics is True else {"registry": metrics}))
 
     @classmethod
     def local(cls, device: str = "auto", *, threads: int | None = None) -> Self:

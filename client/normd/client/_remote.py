@@ -8,13 +8,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import grpc
 import numpy as np
 
-from normd.client._channels import open_channel, translated
+from normd.client._channels import Endpoint
+from normd.client._forks import in_grpc, inherited
 from normd.client._host_call import HostCall
 from normd.client._remote_call import RemoteCall
 from normd.client._shared import Region
@@ -22,29 +24,32 @@ from normd.client._streams import Streams
 from normd.client._transport import Info, Request, Transport
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
-from normd.wire.errors import DeadlineExceededError, InvalidArgumentError
+from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, NormdError
 from normd.wire.messages import SERVICE
 
 _INFO_SECONDS = 10
 
 
 class Remote(Transport):
-    def __init__(self, target: str, timeout: float | None) -> None:
-        if not isinstance(target, str) or not target or target.startswith(("http://", "https://")):
-            raise InvalidArgumentError(
-                f"target is {target!r}; it must be like 127.0.0.1:7411, dns:///name:7411 or unix:/path"
-            )
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}; it must be a number of seconds above 0, or None")
-        self._target = target
+        self._endpoint, self._target = endpoint, endpoint.target
         self._timeout = None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)
+        self._close: weakref.finalize[[], Remote] | None = None
+        self.forget_connections()
+        inherited.add(self)
+
+    def forget_connections(self) -> None:
+        """Also what a forked child does with its parent's."""
+        if self._close:
+            self._close.detach()
         self._lock = threading.Lock()
         self._streams: Streams | None = None
-        self._close: Callable[[], object] = lambda: None
         self._waker: _Waker | None = None
 
-    def __reduce__(self) -> tuple[type["Remote"], tuple[str, float | None]]:
-        return Remote, (self._target, self._timeout)
+    def __reduce__(self) -> tuple[type["Remote"], tuple[Endpoint, float | None]]:
+        return type(self), (self._endpoint, self._timeout)
 
     def run(self, request: Request) -> dict[str, Any]:
         host = HostCall(request)
@@ -87,17 +92,15 @@ class Remote(Transport):
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         model = np.broadcast_to(np.empty((), dtype), shape)
-        if not self._target.startswith("unix:") or not model.nbytes or model.dtype.hasobject:
+        if not self._endpoint.is_unix or not model.nbytes or model.dtype.hasobject:
             return super().empty(shape, dtype)
         return np.ndarray(model.shape, model.dtype, Region.create(model.nbytes))
 
     def info(self) -> Info:
-        try:
-            with open_channel(self._target) as channel:
-                ask: Any = channel.unary_unary(f"/{SERVICE}/Info")
-                info = pb.InfoResponse.FromString(ask(b"", timeout=self._timeout or _INFO_SECONDS))
-        except grpc.RpcError as failure:
-            raise translated(failure, self._target) from None
+        with ThreadPoolExecutor(1) as alone:  # `in_grpc` needs a thread that ends
+            info = alone.submit(self._ask_for_info).result()
+        if isinstance(info, NormdError):
+            raise info
         ops = {op.name: op.max_row_bytes or None for op in info.ops}
         limits, usage = (
             {field.name: getattr(part, field.name) for field in part.DESCRIPTOR.fields}
@@ -108,14 +111,23 @@ class Remote(Transport):
     def close(self) -> None:
         with self._lock:
             self._streams, close = None, self._close
-        close()
+        if close:
+            close()
+
+    def _ask_for_info(self) -> pb.InfoResponse | NormdError:
+        try:
+            with in_grpc(lambda: None), self._endpoint.channel() as channel:
+                ask: Any = channel.unary_unary(f"/{SERVICE}/Info")
+                return pb.InfoResponse.FromString(ask(b"", self._timeout or _INFO_SECONDS, self._endpoint.metadata))
+        except grpc.RpcError as failure:
+            return self._endpoint.translated(failure)
 
     def _call(self, host: HostCall, ended: Callable[[], None]) -> RemoteCall:
         streams = self._streams
         if streams is None:
             with self._lock:
                 if self._streams is None:
-                    self._streams = Streams(self._target)
+                    self._streams = Streams(self._endpoint)
                     self._close = weakref.finalize(self, self._streams.close)
                 streams = self._streams
         return RemoteCall(streams, host, math.inf if self._timeout is None else time.monotonic() + self._timeout, ended)

@@ -1,5 +1,6 @@
 """One call to a server: it keeps a window of pieces in flight, retries them, and merges their answers in order."""
 
+import math
 import random
 import threading
 import time
@@ -21,6 +22,7 @@ _SMALL_BYTES = 128 << 10  # of x; a larger call goes on connections of its own, 
 _WINDOW, _WINDOW_BYTES = 12, 64 << 20
 _SHARED_PIECE_BYTES = 16 << 20
 _PATIENCE = {UnavailableError: 3.5, OverloadedError: 30.0}  # seconds of retrying without any success
+_RESTART_SECONDS = 8.0  # for a server that went away during the call
 
 
 class RemoteCall:
@@ -35,6 +37,7 @@ class RemoteCall:
         self._failing_since: float | None = None
         self._landed: dict[int, tuple[Piece, dict[Operand, Array]]] = {}
         self._merged = self._started = 0
+        self._was_heard = False
         self._pieces: Iterator[Piece] | None = None
         self._is_small = host.arrays["x"].nbytes <= _SMALL_BYTES
 
@@ -45,7 +48,7 @@ class RemoteCall:
             self._send(PieceFlight(self, whole(plan), 0))
             return
         piece_bytes = PIECE_BYTES
-        if self._streams.is_local:
+        if self._streams.endpoint.is_unix:
             large = {operand: host.arrays[operand.name] for operand in plan.inputs} | host.outputs
             large = {operand: array for operand, array in large.items() if operand.role is Role.VALUES}
             self.shared = {
@@ -104,7 +107,10 @@ class RemoteCall:
             return
         self._failing_since = self._failing_since or now
         patience = _PATIENCE.get(type(error), 0.0)
-        if type(error) is OverloadedError and self.deadline < float("inf"):
+        self._was_heard |= flight.sent
+        if type(error) is UnavailableError and self._was_heard:
+            patience = _RESTART_SECONDS
+        if type(error) is OverloadedError and self.deadline < math.inf:
             patience = self.deadline - self._failing_since
         # In place in shared memory, the piece may be half done.
         spoilt = flight.sent and host.in_place and self.shared and type(error) is not OverloadedError

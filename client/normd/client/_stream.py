@@ -2,13 +2,15 @@
 
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import grpc
 
-from normd.client._channels import open_channel, translated
+from normd.client._channels import Endpoint
+from normd.client._forks import in_grpc
 from normd.client._kept import Kept
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import NormdError, UnavailableError
@@ -19,6 +21,7 @@ _MESSAGE_BYTES = (
     512 << 10
 )  # of small calls in one message: enough to share its cost, few enough that both ends stay busy
 _SHORT_BYTES = 64 << 10
+_MAKE_WAY_SECONDS = 1
 _DIALS = 8  # in search of the front end with the fewest streams
 
 
@@ -37,11 +40,11 @@ class Flight(Protocol):
 
 
 class Stream:
-    def __init__(self, target: str) -> None:
-        self._target = target
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._target = endpoint, endpoint.target
         self._outbox: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._kept = Kept(target, weakref.WeakMethod(self._wake))
+        self._kept = Kept(endpoint.target, weakref.WeakMethod(self._wake))
         self._rpc: Any = None
         self._deframer: Deframer[pb.Result] = Deframer()
         self._payload: list[Buffer] = []
@@ -70,19 +73,28 @@ class Stream:
         for flight in list(flights.values()):
             flight.fail(self.error)
 
+    def _make_way(self) -> None:
+        """Closes the stream for a fork. Pieces that are not answered soon are sent again after it."""
+        self.draining, stop = True, time.monotonic() + _MAKE_WAY_SECONDS
+        while self.flights and time.monotonic() < stop:
+            time.sleep(0.001)
+        self.close(UnavailableError("the connection was closed for a fork"))
+
     def _wake(self) -> None:
         self._outbox.put(None)
 
     def _run(self) -> None:
         error: NormdError = UnavailableError(f"the server at {self._target} closed the stream")
         try:
-            for dial in range(_DIALS):
-                with open_channel(self._target) as channel:
-                    if self._converse(channel, choosy=dial < _DIALS - 1):
-                        break
+            with in_grpc(self._make_way):
+                for dial in range(_DIALS):
+                    with self._endpoint.channel() as channel:
+                        if self._converse(channel, choosy=dial < _DIALS - 1):
+                            break
         except Exception as failure:
             error = self._explained(failure)
         self.close(error)
+        self._rpc = None
 
     def _converse(self, channel: grpc.Channel, choosy: bool) -> bool:
         """Uses a connection until it ends. False if it was given up at once, for a better one."""
@@ -94,13 +106,13 @@ class Stream:
                 yield from self._messages()
 
         method: Any = channel.stream_stream(f"/{SERVICE}/Stream", None, self._read_if_short)
-        rpc = method(requests())
+        rpc = method(requests(), metadata=self._endpoint.metadata)
         try:
             with self._lock:
                 self._rpc = rpc
                 if self.error:
                     return True
-            if (CROWDED, "1") in (rpc.initial_metadata() or ()) and choosy and not self._target.startswith("unix:"):
+            if (CROWDED, "1") in (rpc.initial_metadata() or ()) and choosy and not self._endpoint.is_unix:
                 return False
             accepted = True
         finally:
@@ -167,8 +179,10 @@ class Stream:
                 self._deliver(result, payload)
 
     def _explained(self, failure: Exception) -> NormdError:
+        if isinstance(failure, NormdError):
+            return failure
         if isinstance(failure, grpc.RpcError):
-            return translated(failure, self._target)
+            return self._endpoint.translated(failure)
         return NormdError(f"the stream to {self._target} failed: {failure!r}")
 
     def _deliver(self, result: pb.Result, payload: list[Buffer]) -> None:

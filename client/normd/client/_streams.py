@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from normd.client._channels import Endpoint
 from normd.client._stream import Stream
 from normd.wire.errors import UnavailableError
 
@@ -12,8 +13,8 @@ _BULK_STREAMS = 4
 
 
 class Streams:
-    def __init__(self, target: str) -> None:
-        self.target, self.is_local, self.is_closed = target, target.startswith("unix:"), False
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.is_closed = endpoint, False
         self._open: list[Stream | None] = [None] * (_BULK_STREAMS + 1)
         self._all: list[Stream] = []  # those that are draining too
         self._lock = threading.Lock()
@@ -59,7 +60,7 @@ class Streams:
             if stream and self.is_closed:
                 return stream
             if self._open[index] is stream:
-                self._open[index] = fresh = Stream(self.target)
+                self._open[index] = fresh = Stream(self.endpoint)
                 self._all = [*(each for each in self._all if not each.error), fresh]
                 if self.is_closed:
                     fresh.close(UnavailableError("the client was closed"))

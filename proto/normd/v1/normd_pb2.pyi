@@ -203,7 +203,7 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., max_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("message_bytes", "rank", "piece_bytes", "handle_bytes", "handles", "stall_seconds", "streams", "queued_bytes", "shared_regions", "shared_bytes")
+    __slots__ = ("message_bytes", "rank", "piece_bytes", "handle_bytes", "handles", "stall_seconds", "streams", "queued_bytes", "shared_regions", "shared_bytes", "channels")
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +214,7 @@ class Limits(_message.Message):
     QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_REGIONS_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
     message_bytes: int
     rank: int
     piece_bytes: int
@@ -224,7 +225,8 @@ class Limits(_message.Message):
     queued_bytes: int
     shared_regions: int
     shared_bytes: int
-    def __init__(self, message_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., handle_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., stall_seconds: _Optional[int] = ..., streams: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., shared_regions: _Optional[int] = ..., shared_bytes: _Optional[int] = ...) -> None: ...
+    channels: int
+    def __init__(self, message_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., handle_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., stall_seconds: _Optional[int] = ..., streams: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., shared_regions: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., channels: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("launches", "pieces", "queue_seconds", "compute_seconds")

@@ -87,7 +87,7 @@ class NormServiceServicer(object):
         connection may then reach that one.
 
         A failed call spoils no other. The stream itself ends with INVALID_ARGUMENT only if a message is not protobuf, or
-        carries bytes that belong to no call.
+        carries bytes that belong to no call; and with RESOURCE_EXHAUSTED if the server has no room for it or its handles.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,4 +43,4 @@ class CancelledError(NormdError):
     status = "CANCELLED"
 
 
-BY_STATUS: dict[str, type[NormdError]] = {error.status: error for error in (NormdError, *NormdError.__subclasses__())}
+BY_STATUS = {"INTERNAL": NormdError} | {error.status: error for error in NormdError.__subclasses__()}

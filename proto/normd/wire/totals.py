@@ -24,7 +24,7 @@ class Totals:
         plan, alone = self._plan, piece == self._span
         for operand, (shape, _) in plan.outputs.items():
             if operand.role is Role.CHANNEL_MOMENT and operand not in self._totals:
-                self._totals[operand] = parts[operand].copy() if alone else np.full(self._span.problem.groups, np.nan)
+                self._totals[operand] = parts[operand].copy() if alone else np.empty(self._span.problem.groups)
             elif operand.role is Role.ROW_SUM:
                 self._add_sum(operand, parts[operand], shape)
         if plan.op.kind == "channel_stats" and not alone:

@@ -34,7 +34,7 @@ REQUESTS = {(op, code): _next_cell() for op in (*OPS, UNKNOWN_OP) for code in ("
 REQUEST_SECONDS, QUEUE_SECONDS, COMPUTE_SECONDS = _histogram(_SECONDS), _histogram(_SECONDS), _histogram(_SECONDS)
 BATCH_REQUESTS = _histogram(tuple(2**power for power in range(12)))
 RECEIVED_BYTES, SENT_BYTES, HEARTBEATS = _next_cell(), _next_cell(), _next_cell()
-INFLIGHT, ARENA_BYTES, STREAMS = GAUGES = _next_cell(), _next_cell(), _next_cell()
+INFLIGHT, ARENA_BYTES, STREAMS, KEPT_BYTES = GAUGES = [_next_cell() for _ in range(4)]
 _CELLS = _next_cell() + 16  # rows share no cache line
 
 
@@ -49,7 +49,7 @@ def open_board(descriptor: int) -> Array:
 
 class Row:
     def __init__(self, board: Array, index: int) -> None:
-        self.cells: memoryview[float] = board[index].data  # type: ignore[assignment]
+        self.cells: memoryview[float] = board[index].data
 
     def observe(self, histogram: Histogram, value: float, count: int = 1) -> None:
         self.cells[histogram.cells[bisect.bisect_left(histogram.bounds, value)]] += count

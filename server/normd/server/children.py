@@ -1,6 +1,5 @@
 """How the supervisor starts the engine and the front ends, and what it tells them."""
 
-import logging
 import os
 import socket
 import subprocess
@@ -9,6 +8,9 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+
+from normd.server.access import AccessFiles
+from normd.server.logs import set_up_logging
 
 _ENVIRONMENT = {
     # Messages are a few MiB. With glibc's defaults each would be mapped, faulted in and unmapped again.
@@ -38,14 +40,10 @@ class EngineReport(NamedTuple):
 class FrontEndOrders(NamedTuple):
     index: int  # type: ignore[assignment]
     addresses: list[str]
+    access: AccessFiles
     arena: int
     board: int
     link: int
-
-
-def set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s normd[%(process)d] %(levelname)s %(message)s")
-    logging.getLogger("normd").setLevel(logging.INFO)
 
 
 class Child:

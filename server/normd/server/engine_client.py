@@ -64,7 +64,7 @@ class EngineClient(asyncio.Protocol):
 
     async def redeem(self, ticket: bytes) -> tuple[int, int] | None:
         region: tuple[int, int] | None = await self._ask_for(
-            link.REDEEM, ticket, lambda late: late and self.tell(link.UNSHARE, late[0])
+            link.REDEEM, ticket, lambda late: self.tell(link.UNSHARE, late[0]) if late else None
         )
         return region
 

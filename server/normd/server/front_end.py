@@ -1,11 +1,11 @@
 """A front-end process: a gRPC server on an event loop, which shares its ports with the others."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
 import socket
-import time
 from multiprocessing.connection import Connection
 
 import grpc
@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from normd.server import board
+from normd.server.access import Access, Certificates, Watched
 from normd.server.children import EngineReport, FrontEndOrders, exit_with_supervisor, join_supervisor
 from normd.server.engine_client import EngineClient
 from normd.server.service import Service
@@ -31,15 +32,23 @@ async def _serve(line: Connection, orders: FrontEndOrders, report: EngineReport)
     loop, engine, stopping = asyncio.get_running_loop(), EngineClient(orders, report), asyncio.Event()
     await loop.create_unix_connection(lambda: engine, sock=socket.socket(fileno=orders.link))
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    access = Access(orders.access)
 
-    server, service, healthy = grpc.aio.server(options=_OPTIONS), Service(engine, report), health.aio.HealthServicer()
+    server, service, healthy = (
+        grpc.aio.server(options=_OPTIONS),
+        Service(engine, report, access),
+        health.aio.HealthServicer(),
+    )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, service.handlers())])
     health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
     await healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     os.umask(0o177)  # a Unix socket is its owner's alone
     for address in orders.addresses:
-        server.add_insecure_port(address)
+        if access.certificates and not address.startswith("unix:"):
+            server.add_secure_port(address, _credentials(access.certificates))
+        else:
+            server.add_insecure_port(address)
     await server.start()
     gc.freeze()
     gc.set_threshold(20_000)
@@ -54,12 +63,32 @@ async def _serve(line: Connection, orders: FrontEndOrders, report: EngineReport)
     watching.cancel()
 
 
+def _credentials(certificates: Watched[Certificates]) -> grpc.ServerCredentials:
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        cert, key, client_ca = certificates.value
+        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+
+    served = certificates.value
+
+    def if_renewed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake."""
+        nonlocal served
+        certificates.refresh()
+        last, served = served, certificates.value
+        return None if last == served else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_renewed, served.client_ca is not None)  # type: ignore[arg-type]
+
+
 async def _watch(engine: EngineClient, service: Service) -> None:
+    received = 0.0
     while True:
         engine.row.cells[board.HEARTBEATS] += 1
-        now = time.monotonic()
-        for session in service.sessions:
-            session.check_progress(now)
+        service.inspect_streams()
+        gc.collect()  # a stream that ends in an error leaves a few objects in cycles, with whole messages in them
+        received, earlier = engine.row.cells[board.RECEIVED_BYTES], received
+        if received == earlier and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # idle, so glibc may as well return what it keeps for messages
         await asyncio.sleep(1)
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable
 
-from normd.server import link
+from normd.server import board, link
 from normd.server.engine_client import EngineClient
 from normd.server.recipes import Recipe, stream_recipe
 from normd.v1 import normd_pb2 as pb
@@ -57,7 +57,7 @@ class Holdings:
 
     def put(self, handle: int, tensor: TensorType, values: bytes) -> None:
         self._tensors[handle] = (tensor, values)
-        self._bytes += len(values)
+        self._count(len(values))
 
     async def share(self, call: pb.Call) -> None:
         self._check_new(call.share.handle)
@@ -88,11 +88,15 @@ class Holdings:
         for handle in handles:
             self._regions.pop(handle, None)
             if kept := self._tensors.pop(handle, None):
-                self._bytes -= len(kept[1])
+                self._count(-len(kept[1]))
                 self._recipes.clear()
 
     def release_all(self) -> None:
         self.release([*self._tensors, *self._regions])
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        self._engine.row.cells[board.KEPT_BYTES] += size
 
     def _check_new(self, handle: int) -> None:
         if not handle or handle in self._tensors or handle in self._regions:

@@ -20,14 +20,15 @@ class Listeners(ExitStack):
         self.addresses: list[str] = []  # as gRPC takes them, with the real port in place of 0
         self.sharing: list[socket.socket] = []
 
-    def claim(self, address: str, insecure: bool) -> None:
+    def claim(self, address: str, may_be_open: bool) -> None:
         if address.startswith("unix:"):
             self._claim_path(Path(address.removeprefix("unix:").removeprefix("//")).absolute())
             return
         held = self.bind(address)
-        if not insecure and not ipaddress.ip_address(held.getsockname()[0]).is_loopback:
+        if not may_be_open and not ipaddress.ip_address(held.getsockname()[0]).is_loopback:
             raise InvalidArgumentError(
-                f"{address} is open to the network, and normd has no access control; listen on 127.0.0.1, or pass --insecure"
+                f"{address} is open to the network, so it needs --tls-cert and --tls-key with --token-file or "
+                "--tls-client-ca; or listen on 127.0.0.1, or pass --insecure"
             )
         # The front ends join this socket. The abstract one keeps out another normd that starts before they listen.
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

@@ -26,6 +26,7 @@ _SCALARS: dict[str, tuple[Any, int, str]] = {
     "normd_sent_bytes": (CounterMetricFamily, board.SENT_BYTES, "Bytes of messages to callers."),
     "normd_inflight_requests": (GaugeMetricFamily, board.INFLIGHT, "Calls, or pieces of calls, not yet answered."),
     "normd_arena_used_bytes": (GaugeMetricFamily, board.ARENA_BYTES, "Bytes of the arena in use."),
+    "normd_handle_bytes": (GaugeMetricFamily, board.KEPT_BYTES, "Bytes that streams keep as handles."),
     "normd_streams": (GaugeMetricFamily, board.STREAMS, "Open streams."),
 }
 
@@ -62,7 +63,8 @@ class Monitor(Collector):
         """Answers on a bound socket, from other threads."""
         server = _Server(listener.getsockname()[:2], _QuietHandler, bind_and_activate=False)
         server.socket.close()
-        server.socket, server.server_name, server.server_port = listener, *listener.getsockname()[:2]
+        server.socket = listener
+        server.server_name, server.server_port = listener.getsockname()[:2]
         server.setup_environ()
         server.server_activate()
         server.set_app(self._respond)

@@ -31,7 +31,7 @@ class Inbox:
 
     async def fill(self) -> bool:
         """Reads a message into `chunks`. False at the end of the stream."""
-        raw = grpc.aio.EOF if self._ended else await self._read()
+        raw: Any = grpc.aio.EOF if self._ended else await self._read()
         if raw is grpc.aio.EOF:
             self._ended = True
             return False

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from normd.server.layouts import Layout, Wholes
 from normd.server.results import ResultHeader
-from normd.server.settings import BATCH_BYTES, LEASED_ARENA_BYTES
+from normd.server.settings import BATCH_BYTES, LEASED_ARENA_BYTES, MAX_CHANNELS
 from normd.v1 import normd_pb2 as pb
 from normd.wire import pieces
 from normd.wire.dtypes import Array, TensorType, as_bytes
@@ -34,6 +34,8 @@ def plan_of(operation: bytes) -> Plan:
         raise InvalidArgumentError(
             f"a row or sample of x is {pieces.row_bytes(plan)} bytes; the limit of {plan.op.name} is {max_row_bytes(plan.op)}"
         )
+    if plan.op.axes is Axes.CHANNELS and plan.problem.groups > MAX_CHANNELS:
+        raise InvalidArgumentError(f"x has {plan.problem.groups} channels; the limit is {MAX_CHANNELS}")
     if not plan.size and (size := sum(tensor.nbytes for tensor in plan.outputs.values())) > BATCH_BYTES:
         raise InvalidArgumentError(f"x is empty, and its outputs are {size} bytes; the limit is {BATCH_BYTES}")
     return plan

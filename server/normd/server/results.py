@@ -23,7 +23,7 @@ class ResultHeader:
         self.outputs = dict(outputs)
         self.size = sum(tensor.nbytes for tensor in self.outputs.values())
         tensors = [pb.Tensor(name=operand.name, **type_fields(tensor)) for operand, tensor in self.outputs.items()]
-        result = pb.Result(size=self.size, outputs=tensors, last=last, error=error and write_error(error))
+        result = pb.Result(size=self.size, outputs=tensors, last=last, error=write_error(error) if error else None)
         self._start = header_field(result.SerializeToString() + _ID_FIELD)[: -_ID.size]
 
     def frame(self, call_id: int, payload: list[Buffer]) -> Frame:

@@ -4,11 +4,12 @@ import asyncio
 import math
 import time
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
 from normd.server import board, settings
+from normd.server.access import Access
 from normd.server.batches import Batch, Entry
 from normd.server.children import EngineReport
 from normd.server.engine_client import EngineClient
@@ -17,7 +18,7 @@ from normd.server.results import last_part
 from normd.server.session import Session, check_room
 from normd.v1 import normd_pb2 as pb
 from normd.wire import messages
-from normd.wire.errors import InvalidArgumentError, NormdError, OverloadedError
+from normd.wire.errors import InvalidArgumentError, NormdError, OverloadedError, UnauthenticatedError
 from normd.wire.framing import MESSAGE_BYTES, Frame, parse
 from normd.wire.ops import OPS
 from normd.wire.pieces import whole
@@ -28,10 +29,10 @@ _HEADER_BYTES = 4096  # more than the names and shapes of any op's outputs
 
 
 class Service:
-    def __init__(self, engine: EngineClient, report: EngineReport) -> None:
-        self._engine = engine
+    def __init__(self, engine: EngineClient, report: EngineReport, access: Access) -> None:
+        self._engine, self._access = engine, access
         self._info = _describe(report)
-        self.sessions: set[Session] = set()
+        self.sessions: dict[Session, Any] = {}  # each with its RPC's context
 
     def handlers(self) -> dict[str, Any]:
         """Only `Info` leaves its messages to gRPC. The others count their bytes, and a stream slices them too."""
@@ -41,7 +42,22 @@ class Service:
             "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
         }
 
+    def inspect_streams(self) -> None:
+        """Ends those that have stalled, and drains those whose token has been withdrawn."""
+        self._access.refresh_tokens()
+        now = time.monotonic()
+        for session, context in self.sessions.items():
+            session.check_progress(now)
+            try:
+                self._access.check(context)
+            except UnauthenticatedError:
+                session.drain()
+
     async def _get_info(self, request: bytes, context: Any) -> pb.InfoResponse:
+        try:
+            self._access.check(context)
+        except NormdError as error:
+            await _abort(context, error)
         cells = self._engine.rows.sum(0)
         *launches, pieces = cells[list(board.BATCH_REQUESTS.cells)]
         queued, computed = cells[board.QUEUE_SECONDS.cells[-1]], cells[board.COMPUTE_SECONDS.cells[-1]]
@@ -57,31 +73,33 @@ class Service:
         cells, session = self._engine.row.cells, Session(self._engine, context)
         crowded = len(self.sessions) > self._engine.rows[:-1, board.STREAMS].min()
         try:
+            self._access.check(context)
             if len(self.sessions) >= settings.STREAMS:
                 raise OverloadedError(f"this front end has {settings.STREAMS} streams, which is the limit")
-            self.sessions.add(session)
+            self.sessions[session] = context
             cells[board.STREAMS] = len(self.sessions)
             await context.send_initial_metadata([(messages.CROWDED, str(int(crowded)))])
             await session.run()
         except NormdError as error:
-            await context.abort(grpc.StatusCode[error.status], str(error))
+            await _abort(context, error)
         except grpc.aio.InternalError:
             pass  # the caller went away during a write
         finally:
-            self.sessions.discard(session)
+            self.sessions.pop(session, None)
             cells[board.STREAMS] = len(self.sessions)
 
     async def _compute(self, raw: bytes, context: Any) -> bytes:
         row, arrived, op = self._engine.row, time.monotonic(), ""
         row.cells[board.RECEIVED_BYTES] += len(raw)
         try:
+            self._access.check(context)
             operation = parse(pb.ComputeRequest, raw).operation
             op = operation.op
             recipe, payload = _unary_recipe(operation)
             check_room(self._engine)
         except NormdError as error:
             row.count_requests(op, error.status, 0.0)
-            await context.abort(grpc.StatusCode[error.status], str(error))
+            await _abort(context, error)
 
         answer: asyncio.Future[pb.ComputeResponse | pb.Error] = asyncio.get_running_loop().create_future()
 
@@ -99,10 +117,15 @@ class Service:
             await batch.launch(answered)
         response = await answer
         if isinstance(response, pb.Error):
-            await context.abort(grpc.StatusCode[messages.read_error(response).status], response.message)
+            await _abort(context, messages.read_error(response))
         encoded = response.SerializeToString()
         row.cells[board.SENT_BYTES] += len(encoded)
         return encoded
+
+
+async def _abort(context: Any, error: NormdError) -> NoReturn:
+    await context.abort(grpc.StatusCode[error.status], str(error))
+    raise AssertionError("abort raises")
 
 
 def _unary_recipe(operation: pb.Operation) -> tuple[Recipe, memoryview]:
@@ -154,6 +177,7 @@ def _describe(report: EngineReport) -> pb.InfoResponse:
     limits = pb.Limits(
         message_bytes=MESSAGE_BYTES,
         rank=MAX_RANK,
+        channels=settings.MAX_CHANNELS,
         piece_bytes=settings.LEASED_ARENA_BYTES,
         handle_bytes=messages.HANDLE_BYTES,
         handles=messages.HANDLES,

@@ -7,13 +7,22 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
+from normd.server import board
 from normd.server.batches import Batch, Entry
 from normd.server.engine_client import EngineClient
 from normd.server.holdings import Holdings
 from normd.server.pipes import Inbox, Outbox
 from normd.server.recipes import Recipe
 from normd.server.results import failure, last_part
-from normd.server.settings import BATCH_BYTES, QUEUED_BYTES, STALL_SECONDS, STREAM_BYTES
+from normd.server.settings import (
+    BATCH_BYTES,
+    DRAIN_SECONDS,
+    KEPT_BYTES,
+    QUEUED_BYTES,
+    STALL_SECONDS,
+    STREAM_BYTES,
+    UPLOADS,
+)
 from normd.server.uploads import Upload
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, NormdError, OverloadedError, UnavailableError
@@ -53,6 +62,9 @@ class Session:
             self._holdings.release_all()
 
     def drain(self) -> None:
+        """Lets the calls that have begun finish, for a while, and refuses new ones."""
+        if self._draining:
+            return
         self._draining = True
         self._outbox.post_messages([pb.StreamResponse(draining=True).SerializeToString()])
         self._spawn(self._end_when_idle())
@@ -87,12 +99,18 @@ class Session:
         await self._outbox.wait_until_owing(0)
 
     async def _end_when_idle(self) -> None:
-        while True:
+        for _ in range(int(DRAIN_SECONDS / _LAST_CALL_SECONDS)):
             arrived = self._arrived
-            await self._finish_answers()
             await asyncio.sleep(_LAST_CALL_SECONDS)
-            if arrived == self._arrived and not (self._uploads or self._outbox.owed or self._inbox.chunks):
-                return self._end()
+            if arrived == self._arrived and not (
+                self._uploads or self._outbox.owed or self._inbox.chunks or self._inbox.waiting_since
+            ):
+                break
+        self._end(
+            UnavailableError("the stream was closed before its calls had finished")
+            if self._uploads or self._outbox.owed
+            else None
+        )
 
     async def _receive(self) -> None:
         inbox, outbox = self._inbox, self._outbox
@@ -134,7 +152,7 @@ class Session:
             raise InvalidArgumentError(f"timeout is {timeout}; it must be seconds, or 0 for no limit")
         if counted:
             if self._draining:
-                raise UnavailableError("the server is stopping")
+                raise UnavailableError("the server is closing this stream; open another")
             check_room(self._engine)
         deadline = self._arrived + timeout if timeout else math.inf
         if recipe.is_empty:
@@ -154,6 +172,8 @@ class Session:
 
     async def _upload(self, call: pb.Call, upload: Upload, data: memoryview) -> None:
         await self._launch()
+        while len(self._uploads) >= UPLOADS:
+            await asyncio.wait(self._uploads, return_when=asyncio.FIRST_COMPLETED)
         self._inbox.begin_payload(call, data)
         uploaded = asyncio.Event()
         self._uploads.add(self._spawn(upload.run(self._inbox.read_into, self._outbox.send, uploaded.set)))
@@ -163,6 +183,12 @@ class Session:
 
     async def _put(self, call: pb.Call, data: memoryview) -> None:
         tensor, parts = self._holdings.check_put(call), []
+        if self._engine.row.cells[board.KEPT_BYTES] + call.size > KEPT_BYTES:
+            # The calls that follow would only learn that the handle is missing.
+            self._end(
+                full := OverloadedError(f"a front end keeps at most {KEPT_BYTES} bytes of handles; try again later")
+            )
+            raise full
         if len(data) < call.size:
             await self._launch()
         self._inbox.begin_payload(call, data)

@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from normd.server.access import AccessFiles
+
 MiB = 1 << 20
 
 # The arena: a part for each front end, which it holds only while the device works, and a part that they lease from.
@@ -15,6 +17,9 @@ BATCH_BYTES = 8 * MiB  # the most that a call may take of a front end's own part
 STREAMS = 128  # on one front end
 STREAM_BYTES = 16 * MiB  # of calls and answers, beyond which a stream is not read
 QUEUED_BYTES = 64 * MiB  # that may wait for a front end's own part
+KEPT_BYTES = 512 * MiB  # of handles, on all of a front end's streams
+UPLOADS = 2  # that one stream may hold leases for
+MAX_CHANNELS = 1 << 24
 STALL_SECONDS = 20
 DRAIN_SECONDS = 25
 SHARED_REGIONS = 1024
@@ -26,7 +31,8 @@ class Settings:
     metrics: str
     device: str
     workers: int
-    insecure: bool = False
+    access: AccessFiles
+    insecure: bool
 
 
 def _cgroup_limit(name: str) -> float:

@@ -12,9 +12,11 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from normd.server import board
+from normd.server.access import Access
 from normd.server.arena import create_arena
-from normd.server.children import Child, EngineOrders, EngineReport, FrontEndOrders, set_up_logging
+from normd.server.children import Child, EngineOrders, EngineReport, FrontEndOrders
 from normd.server.listeners import Listeners, address_of
+from normd.server.logs import set_up_logging
 from normd.server.monitoring import Monitor
 from normd.server.settings import DRAIN_SECONDS, Settings
 from normd.wire.errors import NormdError, UnavailableError
@@ -37,9 +39,10 @@ class _Failure(Exception):
 def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     """Runs until SIGTERM or SIGINT. Calls `announce` with a line that says where it listens, once it is ready."""
     set_up_logging()
+    Access(settings.access)
     with Listeners() as listeners:
         for address in settings.listen:
-            listeners.claim(address, settings.insecure)
+            listeners.claim(address, settings.insecure or settings.access.guard_a_network)
         _Supervisor(settings, listeners, announce).run()
 
 
@@ -97,7 +100,9 @@ class _Supervisor:
                 mine = [address for address in addresses if not (index and address.startswith("unix:"))]
                 self._children.append(
                     Child(
-                        "front_end", FrontEndOrders(index, mine, arena, self._board, link), [arena, self._board, link]
+                        "front_end",
+                        FrontEndOrders(index, mine, self._settings.access, arena, self._board, link),
+                        [arena, self._board, link],
                     )
                 )
 

@@ -33,7 +33,7 @@ def encode(problem: Problem) -> Array:
 
 @inlined
 def scalar_of(job: Job) -> float:
-    return read(_FLOAT64, job.ctypes.data, SCALAR)  # type: ignore[no-any-return]
+    return float(read(_FLOAT64, job.ctypes.data, SCALAR))
 
 
 @inlined

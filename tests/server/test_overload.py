@@ -1,0 +1,93 @@
+"""More than the server has room for, and callers that stall."""
+
+import contextlib
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+from normd.client import Client, InvalidArgumentError
+from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES
+from normd.v1.normd_pb2_grpc import NormServiceStub
+from tests import reference as ref
+from tests.server.stubs import chunked, compute, header
+from tests.servers import engine_paused, eventually, is_idle, metric
+
+
+def test_calls_beyond_the_queue_are_shed_and_the_client_sends_them_again(server):
+    x = ref.normal((500, 1000))
+
+    def shed_count():
+        return metric(server, "normd_requests_total", code="RESOURCE_EXHAUSTED")
+
+    # The Unix socket has one front end, so all of these wait in one queue.
+    with (
+        grpc.insecure_channel(server.addresses[1]) as channel,
+        ThreadPoolExecutor(64) as pool,
+        Client(server.addresses[1]) as client,
+    ):
+        with engine_paused(server):
+            shed = shed_count()
+            futures = [
+                pool.submit(compute, NormServiceStub(channel), "layer_norm", {"x": x})
+                for _ in range(QUEUED_BYTES // x.nbytes + 25)
+            ]
+            eventually(lambda: shed_count() >= shed + 12)
+            shed = shed_count()
+            patient = pool.submit(client.layer_norm, x[0])
+            eventually(lambda: shed_count() > shed + 1)
+        ref.check_norm(patient.result(), x[0])
+        codes = {future.exception() and future.exception().code() for future in futures}
+        assert codes == {None, grpc.StatusCode.RESOURCE_EXHAUSTED}
+        y = client.layer_norm(x)
+        assert all(ref.same_bits(future.result()["y"], y) for future in futures if not future.exception())
+    eventually(lambda: is_idle(server))
+
+
+def test_eight_pieces_that_each_need_most_of_the_arena_all_finish(server):
+    # Broadcast, the weight and the bias take far more of the arena than of the wire.
+    shape = (1, 2, 21 << 20)
+    x, weight, bias = np.broadcast_to(np.array([[1], [3]], np.float16), shape), np.ones((2, 1)), np.zeros(shape[2])
+    assert 2 * x.size * 8 > LEASED_ARENA_BYTES / 2
+
+    def call(_):
+        with Client(server.address) as client:
+            y = client.layer_norm(x, weight, bias, begin_axis=1, eps=0)
+        return y[0, :, :: 1 << 20].tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(call, range(8))) == [[[-1] * 21, [1] * 21]] * 8
+    eventually(lambda: is_idle(server))
+
+
+def test_too_many_channels_are_refused(remote):
+    channels = remote.info().limits["channels"]
+    with pytest.raises(InvalidArgumentError, match=f"the limit is {channels}"):
+        remote.channel_stats(np.broadcast_to(np.uint8(1), (1, channels + 1)))
+
+
+def test_callers_that_stall_hold_up_nobody_and_are_cut_off(server, remote):
+    x = ref.normal((20_000, 1000))
+    messages = list(chunked(header(1, "layer_norm", {"x": x}), x.tobytes()))
+    with contextlib.ExitStack() as stack:
+        calls = {}
+        for reason, sent in (("payload stalled", messages[:2]), ("read the stream while writing", messages)):
+            feed = queue.SimpleQueue()
+            stack.callback(feed.put, None)
+            for message in sent:
+                feed.put(message)
+            channel = stack.enter_context(
+                grpc.insecure_channel(
+                    server.address, [("grpc.use_local_subchannel_pool", 1), ("grpc.http2.bdp_probe", 0)]
+                )
+            )
+            calls[reason] = NormServiceStub(channel).Stream(iter(feed.get, None))
+        eventually(lambda: metric(server, "normd_inflight_requests") == 2)
+        ref.check_norm(remote.layer_norm(x), x)
+        eventually(lambda: is_idle(server), 60)
+        for reason, call in calls.items():
+            with pytest.raises(grpc.RpcError, match=reason) as raised:
+                list(call)
+            assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
