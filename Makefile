@@ -10,6 +10,8 @@ DEVICE ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),server)
 # Generated stubs refuse a protobuf older than their generator, so this is the one for the oldest that normd supports.
 GENERATOR := grpcio-tools==1.71.0
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/normd.proto
+INFERENCE_FOLDER := server/normd/server/inference
+INFERENCE := .venv-protoc/bin/python -m grpc_tools.protoc -I$(INFERENCE_FOLDER) inference.proto
 
 .PHONY: demo test lint format stubs check-stubs check-kernels sanitize
 .PRECIOUS: $(VENV)/extra-%
@@ -31,10 +33,12 @@ format: $(VENV)/extra-lint
 
 stubs: .venv-protoc/ready
 	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
+	$(INFERENCE) --descriptor_set_out=$(INFERENCE_FOLDER)/inference.binpb
 
 check-stubs: .venv-protoc/ready
 	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
 	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
+	$(INFERENCE) --descriptor_set_out=$$fresh/set && cmp $$fresh/set $(INFERENCE_FOLDER)/inference.binpb && \
 	for stub in $$fresh/normd/v1/*; do diff -u proto/normd/v1/$${stub##*/} $$stub || exit; done
 
 # NVRTC needs no card.

@@ -1,4 +1,7 @@
-"""The ops in plain NumPy at a higher precision, and the promised bounds on an answer's error. It imports nothing of normd."""
+"""The ops in plain NumPy at a higher precision, and the promised bounds on an answer's error.
+
+It imports nothing of normd.
+"""
 
 import ml_dtypes
 import numpy as np

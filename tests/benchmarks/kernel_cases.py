@@ -119,7 +119,10 @@ CHANNEL_OPS = ["channel_stats", "group_norm", "batch_norm"]
 
 
 def drawn(seed, count, least_bytes, most_bytes, dtypes=("bfloat16", "float16", "float32")):
-    """Each op in turn, with sizes and widths that are uniform in their logarithms. A third of the widths are any number."""
+    """Each op in turn, with sizes and widths that are uniform in their logarithms.
+
+    A third of the widths are any number.
+    """
     draw = random.Random(seed)
 
     def spread(low, high):
@@ -226,7 +229,10 @@ def with_liger(case):
 
 
 def check(case, function, inputs):
-    """Against torch in float64, to the rounding of the case's dtype. The test suite holds normd to its tighter promise."""
+    """Against torch in float64, to the rounding of the case's dtype.
+
+    The test suite holds normd to its tighter promise.
+    """
     wanted = with_torch(case)(**{name: tensor.double() for name, tensor in inputs.items()})
     tolerance = max(4 * torch.finfo(getattr(torch, case.dtype)).eps, 1e-4)
     for got, want in zip(function(**inputs), wanted, strict=True):

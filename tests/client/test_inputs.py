@@ -171,5 +171,6 @@ def test_an_unknown_device_is_refused():
 
 
 def test_importing_the_client_loads_nothing_heavy():
-    program = "import sys, normd.client; print(*{'numba', 'cupy', 'torch', 'typer', 'normd.kernels', 'normd.server'} & set(sys.modules))"
+    heavy = {"numba", "cupy", "torch", "typer", "normd.kernels", "normd.server"}
+    program = f"import sys, normd.client; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"

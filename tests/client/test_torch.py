@@ -34,7 +34,10 @@ def test_a_tensor_that_requires_grad_is_refused_only_in_grad_mode(client, device
 
 @pytest.fixture(scope="module")
 def distilgpt2_norms():
-    """(x, weight, bias, eps, the model's own y) for each layer norm. NORMD_TEST_ACTIVATIONS may name a saved list of them."""
+    """(x, weight, bias, eps, the model's own y) for each layer norm.
+
+    NORMD_TEST_ACTIVATIONS may name a saved list of them.
+    """
     if saved := os.environ.get("NORMD_TEST_ACTIVATIONS"):
         return torch.load(saved)
     transformers = pytest.importorskip("transformers")
@@ -46,8 +49,8 @@ def distilgpt2_norms():
                 lambda layer, inputs, y: seen.append((inputs[0], layer.weight.data, layer.bias.data, layer.eps, y))
             )
     text = (
-        "A layer norm centres each token's hidden state, scales it to unit variance, and then applies a learned weight and bias. "
-        * 4
+        "A layer norm centres each token's hidden state, scales it to unit variance, "
+        "and then applies a learned weight and bias. " * 4
     )
     with torch.no_grad():
         model(**transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt"))

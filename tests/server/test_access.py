@@ -154,3 +154,15 @@ def test_a_token_file_as_people_save_it():
     with pytest.raises(InvalidArgumentError, match="line 2 of the file") as raised:
         parse_tokens(b"one\nmy secret\n", "the file")
     assert "secret" not in str(raised.value)
+
+
+def test_the_inference_protocol_needs_the_token_too(guarded):
+    triton = pytest.importorskip("tritonclient.grpc")
+    inputs, errors = [triton.InferInput("x", [1000], "FP32").set_data_from_numpy(X[0])], []
+    with triton.InferenceServerClient(guarded.unix) as stock:
+        with pytest.raises(triton.InferenceServerException, match="UNAUTHENTICATED"):
+            stock.infer("layer_norm", inputs)
+        ref.check_norm(stock.infer("layer_norm", inputs, headers={"authorization": "Bearer first"}).as_numpy("y"), X[0])
+        stock.start_stream(lambda result, error: errors.append(error))
+        stock.async_stream_infer("layer_norm", inputs)
+    assert "UNAUTHENTICATED" in str(errors[0])

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from normd.cli import demo, info, loadtest, serve
+from normd.cli import demo, info, loadtest, run, serve, stats
 from normd.wire.errors import NormdError
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, info.info, loadtest.loadtest, demo.demo):
+for command in (serve.serve, run.run, stats.stats, info.info, loadtest.loadtest, demo.demo):
     app.command()(command)
 
 

@@ -10,7 +10,10 @@ from normd.wire.ops import OPS, Axes
 
 
 def error_of(op_name: str, inputs: Mapping[str, Array], result: Any, groups: int = 1) -> float:
-    """The worst error of an op's main output, as a share of 1 + its size. The op ran with its defaults, and in "nchw"."""
+    """The worst error of an op's main output, as a share of 1 + its size.
+
+    The op ran with its defaults, and in "nchw".
+    """
     op = OPS[op_name]
     wide = {name: array.astype(np.float64) for name, array in inputs.items()}
     x = wide["x"]

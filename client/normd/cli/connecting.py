@@ -8,10 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from normd.client import TLS
+from normd.client import TLS, Client, InvalidArgumentError
 from normd.wire.tokens import parse_tokens
-
-DEFAULT_ADDRESS = "127.0.0.1:7411"
 
 
 def file_option(description: str, envvar: str | None = None) -> Any:
@@ -19,7 +17,7 @@ def file_option(description: str, envvar: str | None = None) -> Any:
 
 
 def _settings(
-    server: Annotated[str, typer.Option(help="HOST:PORT or unix:PATH.")] = DEFAULT_ADDRESS,
+    server: Annotated[str | None, typer.Option(help="HOST:PORT or unix:PATH.")] = None,
     token_file: Annotated[Path | None, file_option("A file whose first line is the token.")] = None,
     tls: Annotated[bool, typer.Option("--tls", help="Use TLS. The options below imply it.")] = False,
     tls_ca: Annotated[Path | None, file_option("Trust this authority, not the system's.")] = None,
@@ -29,10 +27,19 @@ def _settings(
 ) -> dict[str, Any]:
     details = (tls_ca, tls_cert, tls_key, tls_server_name)
     return {
-        "target": server,
+        **({} if server is None else {"target": server}),
         "token": parse_tokens(token_file.read_bytes(), str(token_file))[0] if token_file else None,
         "tls": TLS(*details) if tls or any(details) else None,
     }
+
+
+def client_for(connection: dict[str, Any]) -> Client:
+    """For a command that computes in this process unless it is given a server."""
+    if "target" in connection:
+        return Client(**connection)
+    if any(connection.values()):
+        raise InvalidArgumentError("a token or TLS needs --server; without it, the command computes in this process")
+    return Client.local()
 
 
 def connects(command: Callable[..., None]) -> Callable[..., None]:

@@ -23,8 +23,8 @@ from normd.cli.answers import error_of
 from normd.client import AsyncClient, Client
 from normd.wire.dtypes import FLOATS, NUMPY, Array, TensorType
 from normd.wire.errors import NormdError, OverloadedError
-from normd.wire.ops import OPS, Axes, Role
-from normd.wire.plans import Plan, plan_call
+from normd.wire.ops import Axes, Role
+from normd.wire.plans import Plan, op_named, plan_call
 
 _CHECKED_BYTES = 4 << 20  # of each sampled answer of a row op
 _SAMPLES = 4  # answers of each kind that one process keeps, and checks after the run
@@ -55,9 +55,7 @@ class _Tally:
 
 def plan_for(op_name: str, shape: tuple[int, ...], dtype: str) -> Plan:
     """The call that is made of an op: with its weights and the inputs that it needs, and channels on axis 1."""
-    op = OPS.get(op_name)
-    if op is None:
-        return plan_call(op_name, {}, {})
+    op = op_named(op_name)
     length = shape[-1 if op.axes is Axes.ROWS or len(shape) < 2 else 1]
     types = {
         Role.VALUES: TensorType(shape, dtype),

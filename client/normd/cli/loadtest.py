@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from normd.cli.connecting import connects
 from normd.cli.load import Load, generators, plan_for
+from normd.cli.progress import progress_bar
 from normd.wire.errors import InvalidArgumentError, NormdError, UnavailableError
 
 
@@ -56,11 +56,7 @@ def loadtest(
     )
 
     reports: list[dict[str, Any]] = []
-    console = Console(stderr=True)
-    with (
-        generators(processes) as run,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
+    with generators(processes) as run, progress_bar() as progress:
         bar = progress.add_task("load", total=len(steps))
         for step in steps:
             progress.update(bar, description=" ".join(f"{name} {value:g}" for name, value in step.items()))

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from normd.cli.connecting import DEFAULT_ADDRESS, file_option
+from normd.cli.connecting import file_option
 from normd.wire.errors import UnavailableError
+from normd.wire.messages import DEFAULT_ADDRESS
 
 _NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection")
 

@@ -1,6 +1,7 @@
 """`Client` and `AsyncClient`. They differ only in how they wait."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
@@ -15,6 +16,7 @@ from normd.client._remote import Remote
 from normd.client._transport import Info, Request, Transport
 from normd.wire.dtypes import Array
 from normd.wire.errors import UnavailableError
+from normd.wire.messages import DEFAULT_ADDRESS
 from normd.wire.stats import ChannelStats
 
 if TYPE_CHECKING:
@@ -23,13 +25,20 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _Later: TypeAlias = Coroutine[Any, Any, _T]
 
+LIVE_CLIENTS: "weakref.WeakValueDictionary[int, _Connected]" = weakref.WeakValueDictionary()  # by id
+
 
 class _Connected:
     _transport: Transport
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        client = super().__new__(cls)
+        LIVE_CLIENTS[id(client)] = client
+        return client
+
     def __init__(
         self,
-        target: str = "127.0.0.1:7411",
+        target: str = DEFAULT_ADDRESS,
         *,
         timeout: float | None = None,
         token: str | None = None,
@@ -58,6 +67,12 @@ class _Connected:
 
         client = cls.__new__(cls)
         client._transport = Local(device, threads)
+        return client
+
+    def without_secrets(self) -> Self:
+        """A client with the same settings, but for a token or a key, for saving."""
+        client = self.__new__(type(self))
+        client._transport = self._transport.without_secrets()
         return client
 
 

@@ -98,7 +98,10 @@ class PieceFlight:
         frames.append(Frame(header, size, payload))
 
     def _place(self, host: HostCall, kept: Kept, frames: list[Frame]) -> dict[Operand, tuple[Region, int]]:
-        """Where the piece's large operands lie in shared memory. Those of ordinary arrays are given a slot, if one is free."""
+        """Where the piece's large operands lie in shared memory.
+
+        Those of ordinary arrays are given a slot, if one is free.
+        """
         piece, plan = self.piece, host.plan
         places = {
             operand: (region, offset + piece.start * ITEMSIZE[piece.problem.dtypes[operand.slot]])

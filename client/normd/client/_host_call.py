@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from normd.client._arrays import Tensor, is_on_host, library_of, like, new_array, read_span, to_numpy, write_span
+from normd.client._arrays import Tensor, is_on_host, library_of, like, new_array, to_numpy
 from normd.client._handles import Handle
 from normd.client._transport import Request, named_outputs
 from normd.wire.dtypes import Array, name_of
 from normd.wire.errors import InvalidArgumentError, NormdError
 from normd.wire.ops import Operand
 from normd.wire.pieces import Piece, whole
+from normd.wire.spans import read_span, write_span
 from normd.wire.totals import Totals, empty_outputs
 
 

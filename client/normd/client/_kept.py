@@ -22,7 +22,10 @@ class Kept:
         self.staging = Staging()
 
     def has(self, handle: Handle, frames: list[Frame]) -> bool:
-        """Whether the server keeps the handle, once `frames` are sent. If it has no room, the values go with each call."""
+        """Whether the server keeps the handle, once `frames` are sent.
+
+        If it has no room, the values go with each call.
+        """
         if handle.number in self._known:
             return True
         array = handle.array

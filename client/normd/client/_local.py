@@ -8,7 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from normd.client._arrays import is_plain, new_array
+from normd.client._arrays import new_array
 from normd.client._card_call import run_on_card
 from normd.client._host_call import HostCall
 from normd.client._transport import Info, Request, Transport
@@ -17,6 +17,7 @@ from normd.wire.dtypes import Array
 from normd.wire.ops import OPS, Operand
 from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
 from normd.wire.plans import MAX_RANK
+from normd.wire.spans import is_plain
 
 _LEAST_PIECE_BYTES = 2 << 20  # that are worth another thread's time
 _COPIED_PIECE_BYTES = 8 << 20

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,6 +51,11 @@ class Remote(Transport):
 
     def __reduce__(self) -> tuple[type["Remote"], tuple[Endpoint, float | None]]:
         return type(self), (self._endpoint, self._timeout)
+
+    def without_secrets(self) -> "Remote":
+        tls = self._endpoint.tls
+        tls = replace(tls, cert=None, key=None) if tls and isinstance(tls.key, bytes) else tls
+        return type(self)(Endpoint(self._target, None, tls), self._timeout)
 
     def run(self, request: Request) -> dict[str, Any]:
         host = HostCall(request)

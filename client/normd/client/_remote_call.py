@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from normd.client._arrays import is_plain
 from normd.client._flights import PieceFlight
 from normd.client._handles import Handle
 from normd.client._host_call import HostCall
@@ -17,6 +16,7 @@ from normd.wire.errors import NormdError, OverloadedError, UnavailableError
 from normd.wire.messages import HANDLE_BYTES
 from normd.wire.ops import Operand, Role
 from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
+from normd.wire.spans import is_plain
 
 _SMALL_BYTES = 128 << 10  # of x; a larger call goes on connections of its own, so that small ones need not wait for it
 _WINDOW, _WINDOW_BYTES = 12, 64 << 20

@@ -67,7 +67,10 @@ def ticket_for(region: Region, target: str) -> bytes:
 
 
 class Staging:
-    """Slots through which the pieces of ordinary arrays pass. A slot is reused only once the server has answered for it."""
+    """Slots through which the pieces of ordinary arrays pass.
+
+    A slot is reused only once the server has answered for it.
+    """
 
     SLOT_BYTES = 2 * PIECE_BYTES + 4096
     _SLOTS = 4

@@ -157,7 +157,10 @@ class Stream:
         return frames[-1].size + 256
 
     def _read_if_short(self, raw: bytes) -> bytes:
-        """gRPC's own thread calls this as a deserializer. Answering here spares a lone call the waking of the reader."""
+        """gRPC's own thread calls this as a deserializer.
+
+        Answering here spares a lone call the waking of the reader.
+        """
         if len(raw) > _SHORT_BYTES:
             return raw
         try:

@@ -25,7 +25,10 @@ class Streams:
         return self._stream(_BULK_STREAMS)
 
     def lanes(self, count: int | None) -> list[Stream | None]:
-        """The streams of one large call, filled in by `least_busy`. It keeps one that is draining, in order to finish."""
+        """The streams of one large call, filled in by `least_busy`.
+
+        It keeps one that is draining, in order to finish.
+        """
         return [None if not stream or stream.draining else stream for stream in self._open[: count or _BULK_STREAMS]]
 
     def least_busy(self, lanes: list[Stream | None]) -> Stream:

@@ -13,6 +13,7 @@ from normd.wire.ops import Operand, Slot
 from normd.wire.plans import Plan, plan_call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NormService"].full_name
+DEFAULT_ADDRESS = "127.0.0.1:7411"
 CROWDED = "normd-crowded"
 SHARING_SUFFIX = ".shm"
 HANDLE_BYTES = 64 << 20  # on one stream

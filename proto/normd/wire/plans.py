@@ -94,13 +94,17 @@ class _Geometry(NamedTuple):
     affine_shape: tuple[int, ...]
 
 
+def op_named(name: str) -> Op:
+    if name not in OPS:
+        raise InvalidArgumentError(f"there is no op {name[:64]!r}; the ops are {', '.join(OPS)}")
+    return OPS[name]
+
+
 def plan_call(
     name: str, inputs: Mapping[str, TensorType], parameters: Mapping[str, Any], output_dtype: str | None = None
 ) -> Plan:
     """Raises `InvalidArgumentError` unless the call is valid."""
-    op = OPS.get(name)
-    if op is None:
-        raise InvalidArgumentError(f"there is no op {name[:64]!r}; the ops are {', '.join(OPS)}")
+    op = op_named(name)
     _refuse_unknown(op, "input", inputs, [operand.name for operand in op.inputs])
     _refuse_unknown(op, "parameter", parameters, list(op.parameters))
     parameters = {**op.parameters, **parameters}
@@ -146,6 +150,8 @@ def check_tensor(name: str, tensor: TensorType, dtypes: tuple[str, ...] = FLOATS
         raise InvalidArgumentError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(dtypes)}")
     if len(tensor.shape) > MAX_RANK:
         raise InvalidArgumentError(f"{name} has {len(tensor.shape)} axes; the limit is {MAX_RANK}")
+    if min(tensor.shape, default=0) < 0:
+        raise InvalidArgumentError(f"{name} has shape {tensor.shape}; no extent can be negative")
     if math.prod(extent or 1 for extent in tensor.shape) > MAX_VALUES:
         raise InvalidArgumentError(f"{name} has shape {tensor.shape}; the limit is {MAX_VALUES} values")
 

@@ -41,7 +41,10 @@ class Batch:
         self.count += 1
 
     async def launch(self, answered: Callable[[list[Frame]], None]) -> None:
-        """Waits for room, and sends the calls to the engine. `answered` must copy the frames, whose memory is reused."""
+        """Waits for room, and sends the calls to the engine.
+
+        `answered` must copy the frames, whose memory is reused.
+        """
         engine, size = self._engine, max(self.size, 256)
         arena, address = engine.arena, engine.arena_address
         start = position = await engine.take_own(size)

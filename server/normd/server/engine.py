@@ -1,4 +1,7 @@
-"""The one process that talks to the device. It launches together whatever the front ends have sent since it last looked."""
+"""The one process that talks to the device.
+
+It launches together whatever the front ends have sent since it last looked.
+"""
 
 import gc
 import logging

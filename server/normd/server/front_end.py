@@ -17,6 +17,7 @@ from normd.server import board
 from normd.server.access import Access, Certificates, Watched
 from normd.server.children import EngineReport, FrontEndOrders, exit_with_supervisor, join_supervisor
 from normd.server.engine_client import EngineClient
+from normd.server.inference import service as inference
 from normd.server.service import Service
 from normd.server.settings import DRAIN_SECONDS
 from normd.wire.messages import SERVICE, TRANSPORT_OPTIONS
@@ -40,6 +41,8 @@ async def _serve(line: Connection, orders: FrontEndOrders, report: EngineReport)
         health.aio.HealthServicer(),
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, service.handlers())])
+    models = inference.InferenceService(engine, access, lambda: not stopping.is_set())
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(inference.NAME, models.handlers())])
     health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
     await healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

@@ -77,7 +77,8 @@ class Holdings:
                 )
             if placement.offset + part.nbytes > region.size or placement.offset % ITEMSIZE[part.dtype]:
                 raise InvalidArgumentError(
-                    f"{operand.name} is {part.nbytes} bytes at offset {placement.offset}; it must be aligned for {part.dtype}, "
+                    f"{operand.name} is {part.nbytes} bytes at offset {placement.offset}; "
+                    f"it must be aligned for {part.dtype}, "
                     f"and lie within its region's {region.size} bytes"
                 )
             addresses[operand] = region.address + placement.offset

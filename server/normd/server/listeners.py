@@ -13,7 +13,10 @@ from normd.wire.messages import SHARING_SUFFIX
 
 
 class Listeners(ExitStack):
-    """gRPC shares a taken port, and replaces a Unix socket, without a word. This holds each address while the server lives."""
+    """gRPC shares a taken port, and replaces a Unix socket, without a word.
+
+    This holds each address while the server lives.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -29,10 +29,14 @@ def max_row_bytes(op: Op) -> int:
 
 @lru_cache(maxsize=1024)
 def plan_of(operation: bytes) -> Plan:
-    plan = read_operation(pb.Operation.FromString(operation))
+    return within_limits(read_operation(pb.Operation.FromString(operation)))
+
+
+def within_limits(plan: Plan) -> Plan:
     if plan.units and pieces.row_bytes(plan) > max_row_bytes(plan.op):
         raise InvalidArgumentError(
-            f"a row or sample of x is {pieces.row_bytes(plan)} bytes; the limit of {plan.op.name} is {max_row_bytes(plan.op)}"
+            f"a row or sample of x is {pieces.row_bytes(plan)} bytes; "
+            f"the limit of {plan.op.name} is {max_row_bytes(plan.op)}"
         )
     if plan.op.axes is Axes.CHANNELS and plan.problem.groups > MAX_CHANNELS:
         raise InvalidArgumentError(f"x has {plan.problem.groups} channels; the limit is {MAX_CHANNELS}")
@@ -119,13 +123,14 @@ def stream_recipe(call: pb.Call, operation: bytes, handles: Mapping[int, tuple[T
     kept: dict[Operand, bytes] = {}
     for tensor in call.operation.inputs:
         operand = by_name[tensor.name]
-        if tensor.data:
+        if tensor.data or tensor.values:
             raise InvalidArgumentError(f"{operand.name} has data in its header; on a stream, values go in the payload")
         if tensor.handle:
             kind, kept[operand] = handles.get(tensor.handle, (None, b""))
             if operand.is_cut or kind != plan.inputs[operand]:
                 raise InvalidArgumentError(
-                    f"{operand.name} is handle {tensor.handle}; only a whole input can be one, and it must have been put on "
+                    f"{operand.name} is handle {tensor.handle}; only a whole input can be one, "
+                    "and it must have been put on "
                     "this stream with the same dtype and shape, and not released"
                 )
         elif operand not in shared:

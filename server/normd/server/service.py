@@ -1,31 +1,25 @@
 """`normd.v1.NormService`."""
 
-import asyncio
-import math
 import time
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
+import numpy as np
 
 from normd.server import board, settings
 from normd.server.access import Access
-from normd.server.batches import Batch, Entry
 from normd.server.children import EngineReport
 from normd.server.engine_client import EngineClient
-from normd.server.recipes import Recipe, max_row_bytes, plan_of
-from normd.server.results import last_part
-from normd.server.session import Session, check_room
+from normd.server.recipes import max_row_bytes, plan_of
+from normd.server.session import Session
+from normd.server.unary import ANSWER_BYTES, abort, compute, refusals_counted, typed_values
 from normd.v1 import normd_pb2 as pb
 from normd.wire import messages
 from normd.wire.errors import InvalidArgumentError, NormdError, OverloadedError, UnauthenticatedError
-from normd.wire.framing import MESSAGE_BYTES, Frame, parse
+from normd.wire.framing import MESSAGE_BYTES, parse
 from normd.wire.ops import OPS
-from normd.wire.pieces import whole
-from normd.wire.plans import MAX_RANK
-from normd.wire.totals import empty_outputs
-
-_HEADER_BYTES = 4096  # more than the names and shapes of any op's outputs
+from normd.wire.plans import MAX_RANK, Plan
 
 
 class Service:
@@ -57,7 +51,7 @@ class Service:
         try:
             self._access.check(context)
         except NormdError as error:
-            await _abort(context, error)
+            await abort(context, error)
         cells = self._engine.rows.sum(0)
         *launches, pieces = cells[list(board.BATCH_REQUESTS.cells)]
         queued, computed = cells[board.QUEUE_SECONDS.cells[-1]], cells[board.COMPUTE_SECONDS.cells[-1]]
@@ -81,7 +75,7 @@ class Service:
             await context.send_initial_metadata([(messages.CROWDED, str(int(crowded)))])
             await session.run()
         except NormdError as error:
-            await _abort(context, error)
+            await abort(context, error)
         except grpc.aio.InternalError:
             pass  # the caller went away during a write
         finally:
@@ -89,78 +83,46 @@ class Service:
             cells[board.STREAMS] = len(self.sessions)
 
     async def _compute(self, raw: bytes, context: Any) -> bytes:
-        row, arrived, op = self._engine.row, time.monotonic(), ""
-        row.cells[board.RECEIVED_BYTES] += len(raw)
+        engine = self._engine
+        engine.row.cells[board.RECEIVED_BYTES] += len(raw)
         try:
-            self._access.check(context)
-            operation = parse(pb.ComputeRequest, raw).operation
-            op = operation.op
-            recipe, payload = _unary_recipe(operation)
-            check_room(self._engine)
+            with refusals_counted(engine, ""):
+                self._access.check(context)
+                operation = parse(pb.ComputeRequest, raw).operation
+            as_numbers = any(tensor.values for tensor in operation.inputs)
+            with refusals_counted(engine, operation.op):
+                plan, values = _read_unary(operation, as_numbers)
+            outputs = await compute(engine, plan, values, context)
         except NormdError as error:
-            row.count_requests(op, error.status, 0.0)
-            await _abort(context, error)
-
-        answer: asyncio.Future[pb.ComputeResponse | pb.Error] = asyncio.get_running_loop().create_future()
-
-        def answered(frames: list[Frame]) -> None:
-            if not answer.done():
-                answer.set_result(_unary_answer(recipe, frames[0]))
-
-        if recipe.is_empty:
-            row.count_requests(op, "OK", 0.0)
-            answered([last_part(0, empty_outputs(recipe.plan))])
-        else:
-            left = context.time_remaining()
-            batch = Batch(self._engine, arrived)
-            batch.add(recipe, Entry(0, payload, math.inf if left is None else arrived + left, True))
-            await batch.launch(answered)
-        response = await answer
-        if isinstance(response, pb.Error):
-            await _abort(context, messages.read_error(response))
+            await abort(context, error)
+        response = pb.ComputeResponse()
+        for operand, tensor in plan.outputs.items():
+            array = outputs[operand.name]
+            contents = (
+                {"values": array.astype(np.float64).ravel().tolist()} if as_numbers else {"data": array.tobytes()}
+            )
+            response.outputs.add(name=operand.name, **messages.type_fields(tensor), **contents)
         encoded = response.SerializeToString()
-        row.cells[board.SENT_BYTES] += len(encoded)
+        engine.row.cells[board.SENT_BYTES] += len(encoded)
         return encoded
 
 
-async def _abort(context: Any, error: NormdError) -> NoReturn:
-    await context.abort(grpc.StatusCode[error.status], str(error))
-    raise AssertionError("abort raises")
-
-
-def _unary_recipe(operation: pb.Operation) -> tuple[Recipe, memoryview]:
-    values = {}
+def _read_unary(operation: pb.Operation, as_numbers: bool) -> tuple[Plan, dict[str, bytes]]:
+    """Takes the values out of the operation, which leaves what plans are cached by."""
+    given = {tensor.name: (tensor.data, np.array(tensor.values)) for tensor in operation.inputs}
     for tensor in operation.inputs:
-        if tensor.handle:
-            raise InvalidArgumentError("handles belong to a stream; in Compute each input has its data")
-        values[tensor.name] = tensor.data
+        if tensor.handle or (tensor.data and tensor.values):
+            raise InvalidArgumentError("in Compute each input has either data or values, and no handle")
         tensor.ClearField("data")
+        tensor.ClearField("values")
     plan = plan_of(operation.SerializeToString())
-    for operand, tensor_type in plan.inputs.items():
-        if len(values[operand.name]) != tensor_type.nbytes:
-            raise InvalidArgumentError(
-                f"{operand.name} has {len(values[operand.name])} bytes of data; its shape and dtype make {tensor_type.nbytes}"
-            )
-    recipe = Recipe(plan, whole(plan), list(plan.inputs), {})
-    size = sum(tensor_type.nbytes for tensor_type in plan.outputs.values())
-    if size > MESSAGE_BYTES - _HEADER_BYTES or not (recipe.is_small or recipe.is_empty):
-        raise InvalidArgumentError(
-            f"the call is too large for Compute, whose answer is at most {MESSAGE_BYTES} bytes; use Stream"
-        )
-    return recipe, memoryview(b"".join(values[operand.name] for operand in plan.inputs))
-
-
-def _unary_answer(recipe: Recipe, frame: Frame) -> pb.ComputeResponse | pb.Error:
-    (result,) = pb.StreamResponse.FromString(frame.header).results
-    if result.HasField("error"):
-        return result.error
-    types = {operand.name: tensor for operand, tensor in recipe.plan.outputs.items()}
-    return pb.ComputeResponse(
-        outputs=[
-            pb.Tensor(name=output.name, data=bytes(data), **messages.type_fields(types[output.name]))
-            for output, data in zip(result.outputs, frame.payload, strict=True)
-        ]
-    )
+    if as_numbers and 8 * sum(tensor.size for tensor in plan.outputs.values()) > ANSWER_BYTES:
+        raise InvalidArgumentError("the answer is too large to be listed as values; send data")
+    values = {}
+    for operand, (_, dtype) in plan.inputs.items():
+        data, numbers = given[operand.name]
+        values[operand.name] = data or typed_values(operand.name, numbers, dtype)
+    return plan, values
 
 
 def _describe(report: EngineReport) -> pb.InfoResponse:

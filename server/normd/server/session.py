@@ -1,6 +1,7 @@
 """One stream: it checks each call, and hands it to a batch or an upload."""
 
 import asyncio
+import copy
 import math
 import time
 from collections.abc import Coroutine
@@ -30,6 +31,7 @@ from normd.wire.totals import empty_outputs
 
 _BATCH_CALLS = 512
 _LAST_CALL_SECONDS = 0.25  # that a draining stream stays open for the next piece of a call
+UNREAD = DeadlineExceededError(f"no answer was read for {STALL_SECONDS} s; read the stream while writing to it")
 
 
 def check_room(engine: EngineClient) -> None:
@@ -71,9 +73,7 @@ class Session:
 
     def check_progress(self, now: float) -> None:
         if (self._outbox.waiting_since or now) < now - STALL_SECONDS:
-            self._end(
-                DeadlineExceededError(f"no answer was read for {STALL_SECONDS} s; read the stream while writing to it")
-            )
+            self._end(copy.copy(UNREAD))
         elif (self._inbox.waiting_since or now) < now - STALL_SECONDS:
             self._end(DeadlineExceededError(f"a call's payload stalled for {STALL_SECONDS} s"))
 

@@ -1,5 +1,8 @@
-"""A call whose payload spans messages. It leases all the arena that it needs at once, and turns a few pieces' worth of it
-as a ring: one piece is uploaded while another is computed, and a third is sent back."""
+"""A call whose payload spans messages.
+
+It leases all the arena that it needs at once, and turns a few pieces' worth as a ring: one piece is uploaded while
+another is computed, and a third is sent back.
+"""
 
 import asyncio
 import itertools

@@ -38,7 +38,6 @@ def scalar_of(job: Job) -> float:
 
 @inlined
 def read_any(code: int, address: int, index: int) -> float:
-    value: float
     if code == 0:
         value = read(_FLOAT16, address, index)
     elif code == 1:
@@ -47,7 +46,7 @@ def read_any(code: int, address: int, index: int) -> float:
         value = read(_FLOAT32, address, index)
     else:
         value = read(_FLOAT64, address, index)
-    return value
+    return float(value)
 
 
 @inlined

@@ -48,7 +48,10 @@ def write_run(
     weight: float,
     bias: float,
 ) -> None:
-    """Normalizes `length` values. Each has its own weight if `weights` is an address, or else `weight`; so too the bias."""
+    """Normalizes `length` values.
+
+    Each has its own weight if `weights` is an address, or else `weight`; so too the bias.
+    """
     index = 0
     while index + LANES <= length:
         value = normalized(acc, centre, load(stored, acc, x, at + index, LANES))

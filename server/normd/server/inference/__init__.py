@@ -1,0 +1,1 @@
+"""The Open Inference Protocol: each op is a model of the same name."""
