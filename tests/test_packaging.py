@@ -1,0 +1,50 @@
+"""The built wheel, and the direction of imports."""
+
+import ast
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "v1": set(),
+    "wire": {"v1"},
+    "kernels": {"wire"},
+    "server": {"kernels", "wire", "v1"},
+    "client": {"wire", "v1"},
+    "cli": {"client", "server", "wire"},
+}
+
+
+def sources():
+    """Each file of the distribution, by its path in the wheel."""
+    folders = [ROOT / part for part in ("client", "kernels", "proto", "server")]
+    return {
+        path.relative_to(folder): path
+        for folder in folders
+        for path in folder.rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+
+
+def test_imports_run_one_way():
+    for name, path in sources().items():
+        if name.suffix == ".py":
+            package = name.parts[1]
+            allowed = MAY_IMPORT[package] | {package} | ({"kernels"} if name.name == "_local.py" else set())
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("normd."):
+                    assert node.module.split(".")[1] in allowed, f"{name} imports {node.module}"
+
+
+def test_the_wheel_has_every_file(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    (wheel,) = tmp_path.iterdir()
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {
+        "normd/v1/normd.proto",
+        "normd/kernels/cuda/source/rows.cu",
+        "normd/client/py.typed",
+        *map(str, sources()),
+    } <= names
