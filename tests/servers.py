@@ -4,13 +4,18 @@ import contextlib
 import functools
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from normd.cli.processes import ServerProcess
+from normd.client import Client
 from normd.kernels import open_device
+from tests.reference import normal, same_bits
 
 
 @functools.cache
@@ -66,3 +71,34 @@ def engine_paused(server):
         yield
     finally:
         engine.resume()
+
+
+@contextlib.contextmanager
+def replicas(count):
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(ServerProcess("--device", "cpu", "--workers", "1")) for _ in range(count)]
+
+
+def load_with_kill(target, servers):
+    """Two clients with different handles call until well after the busiest server is killed. No call may fail."""
+    x, stop, counts = normal((1500, 1000)), threading.Event(), [0] * 4
+    clients = [Client(target) for _ in range(2)]
+
+    def call(index):
+        client, weight, rows = clients[index % 2], normal(1000, seed=index % 2 + 1), x[: 1500 if index < 2 else 2]
+        handle, wanted = client.put(weight), Client.local("cpu").layer_norm(rows, weight)
+        while not stop.is_set():
+            assert same_bits(client.layer_norm(rows, handle), wanted)
+            counts[index] += 1
+
+    with clients[0], clients[1], ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(call, index) for index in range(4)]
+        try:
+            eventually(lambda: min(counts) > 20)
+            max(servers, key=lambda server: metric(server, "normd_streams")).process.kill()
+            counts[:] = [0] * 4
+            eventually(lambda: min(counts) > 50 or any(future.done() for future in futures))
+        finally:
+            stop.set()
+        for future in futures:
+            future.result()

@@ -43,6 +43,7 @@ BAD_HEADERS = {
     "eps is -1": header(2, "layer_norm", {"x": X}, {"eps": -1}),
     "begin_axis is 5": header(2, "layer_norm", {"x": X}, {"begin_axis": 5}),
     "layout is 9": header(2, "channel_stats", {"x": X}, {"layout": 9}),
+    "the limit is 8192": with_x(shape=[12], dtype=pb.DATA_TYPE_FLOAT32, data=bytes(9000)),
     "dtype unspecified": with_x(shape=[12]),
     "dtype number 99": with_x(shape=[12], dtype=99),
     "the limit is 72057594037927936 values": with_x(shape=[2**63, 2**63], dtype=pb.DATA_TYPE_FLOAT32),
@@ -89,7 +90,11 @@ def test_a_stream_that_ends_early_gets_no_answer_from_old_bytes(stub):
     assert "48 bytes shorter" in converse(stub, [pb.StreamRequest(calls=[good(2)])])[2].message
 
 
-@pytest.mark.parametrize("raw", [b"\xff\xff\xff", pb.StreamRequest(data=b"stray").SerializeToString()])
+@pytest.mark.parametrize(
+    "raw",
+    [b"\xff\xff\xff", pb.StreamRequest(data=b"stray").SerializeToString(), b"\x1a\x00" * 20_000],
+    ids=["garbage", "stray", "crowded"],
+)
 def test_a_message_that_makes_no_sense_ends_its_stream(channel, raw):
     with pytest.raises(grpc.RpcError) as raised:
         list(channel.stream_stream("/normd.v1.NormService/Stream")(iter([raw])))

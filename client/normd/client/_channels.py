@@ -3,14 +3,15 @@
 import ipaddress
 import os
 import re
-from dataclasses import dataclass, field
+import socket
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import grpc
 
 from normd.wire.errors import BY_STATUS, InvalidArgumentError, NormdError, UnavailableError
-from normd.wire.messages import TRANSPORT_OPTIONS
+from normd.wire.messages import TRANSPORT_OPTIONS, sharing_path
 from normd.wire.tokens import METADATA_KEY, PREFIX, check_token
 
 _Pem: TypeAlias = str | os.PathLike[str] | bytes | None
@@ -57,6 +58,30 @@ class Endpoint:
     @property
     def is_unix(self) -> bool:
         return self.target.startswith("unix:")
+
+    @property
+    def shares_memory(self) -> bool:
+        """Not so if only the server's main socket is to be seen from here, or a proxy's."""
+        return self.is_unix and hasattr(os, "memfd_create") and os.path.exists(sharing_path(self.target))
+
+    @property
+    def dns_name(self) -> tuple[str, str] | None:
+        found = re.fullmatch(r"dns:///([^/:]+):(\d+)", self.target)
+        return (found[1], found[2]) if found else None
+
+    def resolved(self) -> list["Endpoint"]:
+        """One for each address of a `dns:///` name. If it has none now, gRPC says why on connecting."""
+        if not self.dns_name:
+            return [self]
+        name, port = self.dns_name
+        tls = self.tls and replace(self.tls, server_name=self.tls.server_name or name)
+        try:
+            hosts = [str(entry[4][0]) for entry in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)]
+            return [
+                Endpoint(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", self.token, tls) for host in hosts
+            ]
+        except (OSError, ValueError):
+            return [self]
 
     @property
     def metadata(self) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ from normd.client._handles import Handle
 from normd.client._remote import Remote
 from normd.client._transport import Info, Request, Transport
 from normd.wire.dtypes import Array
-from normd.wire.errors import UnavailableError
+from normd.wire.errors import InvalidArgumentError, UnavailableError
 from normd.wire.messages import DEFAULT_ADDRESS
 from normd.wire.stats import ChannelStats
 
@@ -38,7 +38,7 @@ class _Connected:
 
     def __init__(
         self,
-        target: str = DEFAULT_ADDRESS,
+        target: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         timeout: float | None = None,
         token: str | None = None,
@@ -50,15 +50,18 @@ class _Connected:
         `timeout` is the seconds for one whole call, retries included. `metrics` is a Prometheus registry in which to
         record calls, or True for the default one.
         """
-        endpoint = Endpoint(target, token, TLS() if tls is True else tls or None)
+        targets: Any = target if isinstance(target, list | tuple) else [target]
+        if not targets:
+            raise InvalidArgumentError("target is an empty list; it must have at least one replica")
+        endpoints = tuple(Endpoint(each, token, TLS() if tls is True else tls or None) for each in targets)
         if metrics is False:
-            self._transport = Remote(endpoint, timeout)
+            self._transport = Remote(endpoints, timeout)
             return
         if not find_spec("prometheus_client"):
             raise UnavailableError("prometheus_client is not installed; install normd with the 'metrics' extra")
         from normd.client._measured import MeasuredRemote
 
-        self._transport = MeasuredRemote(endpoint, timeout, **({} if metrics is True else {"registry": metrics}))
+        self._transport = MeasuredRemote(endpoints, timeout, **({} if metrics is True else {"registry": metrics}))
 
     @classmethod
     def local(cls, device: str = "auto", *, threads: int | None = None) -> Self:

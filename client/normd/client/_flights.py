@@ -36,6 +36,8 @@ class Owner(Protocol):
     stages: bool  # whether the others should pass through it
     deadline: float
 
+    def bind(self, fingerprint: str | None) -> None: ...
+
     def land(self, flight: "PieceFlight", parts: dict[Operand, Array]) -> None: ...
 
     def lose(self, flight: "PieceFlight", error: NormdError) -> None: ...
@@ -64,10 +66,11 @@ class PieceFlight:
         self._slot: tuple[Staging, Region, int] | None = None
         self._staged: dict[Operand, int] | None = None
 
-    def write(self, kept: Kept, frames: list[Frame]) -> None:
+    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> None:
         owner, piece, host = self.owner, self.piece, self.owner.host
         if host is None:
             return
+        owner.bind(fingerprint)
         plan = host.plan
         places = self._place(host, kept, frames) if owner.stages else None
         handles, payload, size = [], [], 0

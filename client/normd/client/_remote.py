@@ -3,6 +3,7 @@
 import asyncio
 import math
 import numbers
+import os
 import threading
 import time
 import weakref
@@ -17,25 +18,25 @@ import grpc
 import numpy as np
 
 from normd.client._channels import Endpoint
+from normd.client._fleet import Fleet
 from normd.client._forks import in_grpc, inherited
 from normd.client._host_call import HostCall
 from normd.client._remote_call import RemoteCall
 from normd.client._shared import Region
-from normd.client._streams import Streams
 from normd.client._transport import Info, Request, Transport
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
-from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, NormdError
+from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, NormdError, UnavailableError
 from normd.wire.messages import SERVICE
 
 _INFO_SECONDS = 10
 
 
 class Remote(Transport):
-    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+    def __init__(self, endpoints: tuple[Endpoint, ...], timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}; it must be a number of seconds above 0, or None")
-        self._endpoint, self._target = endpoint, endpoint.target
+        self._endpoints, self._target = endpoints, ", ".join(endpoint.target for endpoint in endpoints)
         self._timeout = None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)
         self._close: weakref.finalize[[], Remote] | None = None
         self.forget_connections()
@@ -46,16 +47,16 @@ class Remote(Transport):
         if self._close:
             self._close.detach()
         self._lock = threading.Lock()
-        self._streams: Streams | None = None
+        self._fleet: Fleet | None = None
         self._waker: _Waker | None = None
 
-    def __reduce__(self) -> tuple[type["Remote"], tuple[Endpoint, float | None]]:
-        return type(self), (self._endpoint, self._timeout)
+    def __reduce__(self) -> tuple[type["Remote"], tuple[Any, ...]]:
+        return type(self), (self._endpoints, self._timeout)
 
     def without_secrets(self) -> "Remote":
-        tls = self._endpoint.tls
+        tls = self._endpoints[0].tls
         tls = replace(tls, cert=None, key=None) if tls and isinstance(tls.key, bytes) else tls
-        return type(self)(Endpoint(self._target, None, tls), self._timeout)
+        return type(self)(tuple(Endpoint(endpoint.target, None, tls) for endpoint in self._endpoints), self._timeout)
 
     def run(self, request: Request) -> dict[str, Any]:
         host = HostCall(request)
@@ -98,13 +99,20 @@ class Remote(Transport):
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         model = np.broadcast_to(np.empty((), dtype), shape)
-        if not self._endpoint.is_unix or not model.nbytes or model.dtype.hasobject:
+        if (
+            not (self._endpoints[0].is_unix and hasattr(os, "memfd_create"))
+            or not model.nbytes
+            or model.dtype.hasobject
+        ):
             return super().empty(shape, dtype)
         return np.ndarray(model.shape, model.dtype, Region.create(model.nbytes))
 
     def info(self) -> Info:
-        with ThreadPoolExecutor(1) as alone:  # `in_grpc` needs a thread that ends
-            info = alone.submit(self._ask_for_info).result()
+        for endpoint in self._endpoints:
+            with ThreadPoolExecutor(1) as alone:  # `in_grpc` needs a thread that ends
+                info = alone.submit(self._ask_for_info, endpoint).result()
+            if not isinstance(info, UnavailableError):
+                break
         if isinstance(info, NormdError):
             raise info
         ops = {op.name: op.max_row_bytes or None for op in info.ops}
@@ -116,27 +124,27 @@ class Remote(Transport):
 
     def close(self) -> None:
         with self._lock:
-            self._streams, close = None, self._close
+            self._fleet, close = None, self._close
         if close:
             close()
 
-    def _ask_for_info(self) -> pb.InfoResponse | NormdError:
+    def _ask_for_info(self, endpoint: Endpoint) -> pb.InfoResponse | NormdError:
         try:
-            with in_grpc(lambda: None), self._endpoint.channel() as channel:
+            with in_grpc(lambda: None), endpoint.channel() as channel:
                 ask: Any = channel.unary_unary(f"/{SERVICE}/Info")
-                return pb.InfoResponse.FromString(ask(b"", self._timeout or _INFO_SECONDS, self._endpoint.metadata))
+                return pb.InfoResponse.FromString(ask(b"", self._timeout or _INFO_SECONDS, endpoint.metadata))
         except grpc.RpcError as failure:
-            return self._endpoint.translated(failure)
+            return endpoint.translated(failure)
 
     def _call(self, host: HostCall, ended: Callable[[], None]) -> RemoteCall:
-        streams = self._streams
-        if streams is None:
+        fleet = self._fleet
+        if fleet is None:
             with self._lock:
-                if self._streams is None:
-                    self._streams = Streams(self._endpoint)
-                    self._close = weakref.finalize(self, self._streams.close)
-                streams = self._streams
-        return RemoteCall(streams, host, math.inf if self._timeout is None else time.monotonic() + self._timeout, ended)
+                if self._fleet is None:
+                    self._fleet = Fleet(self._endpoints)
+                    self._close = weakref.finalize(self, self._fleet.close)
+                fleet = self._fleet
+        return RemoteCall(fleet, host, math.inf if self._timeout is None else time.monotonic() + self._timeout, ended)
 
     def _late(self) -> DeadlineExceededError:
         return DeadlineExceededError(

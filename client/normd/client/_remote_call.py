@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from normd.client._fleet import Fleet
 from normd.client._flights import PieceFlight
 from normd.client._handles import Handle
 from normd.client._host_call import HostCall
+from normd.client._replica import BULK_STREAMS
 from normd.client._shared import Region, locate
-from normd.client._streams import Streams
 from normd.wire.dtypes import Array
 from normd.wire.errors import NormdError, OverloadedError, UnavailableError
 from normd.wire.messages import HANDLE_BYTES
@@ -26,18 +27,19 @@ _RESTART_SECONDS = 8.0  # for a server that went away during the call
 
 
 class RemoteCall:
-    def __init__(self, streams: Streams, host: HostCall, deadline: float, ended: Callable[[], None]) -> None:
+    def __init__(self, fleet: Fleet, host: HostCall, deadline: float, ended: Callable[[], None]) -> None:
         self.host: HostCall | None = host
         self.handles, self.deadline = host.handles, deadline
         self.shared: dict[Operand, tuple[Region, int]] = {}
         self.stages = False
         self.error: BaseException | None = None
-        self._streams, self._ended = streams, ended
+        self._fleet, self._ended = fleet, ended
         self._lock = threading.Lock()  # held to write to the caller's arrays, so that nothing is written after the end
         self._failing_since: float | None = None
         self._landed: dict[int, tuple[Piece, dict[Operand, Array]]] = {}
         self._merged = self._started = 0
         self._was_heard = False
+        self._fingerprint: str | None = None
         self._pieces: Iterator[Piece] | None = None
         self._is_small = host.arrays["x"].nbytes <= _SMALL_BYTES
 
@@ -48,7 +50,7 @@ class RemoteCall:
             self._send(PieceFlight(self, whole(plan), 0))
             return
         piece_bytes = PIECE_BYTES
-        if self._streams.endpoint.is_unix:
+        if self._fleet.shares_memory:
             large = {operand: host.arrays[operand.name] for operand in plan.inputs} | host.outputs
             large = {operand: array for operand, array in large.items() if operand.role is Role.VALUES}
             self.shared = {
@@ -65,11 +67,23 @@ class RemoteCall:
                 name: Handle(host.arrays[name]) for name in wholes if host.arrays[name].nbytes <= HANDLE_BYTES
             }
         self._pieces = cut(plan, piece_bytes)
-        self._lanes = self._streams.lanes(1 if self.shared else None)
         with self._lock:
-            flights = self._next_flights(max(min(_WINDOW, _WINDOW_BYTES // max(row_bytes(plan), 1)), 1))
+            flights = self._next_flights(
+                max(min(_WINDOW * self._fleet.size, _WINDOW_BYTES // max(row_bytes(plan), 1)), 1)
+            )
         for flight in flights:
             self._send(flight)
+
+    def bind(self, fingerprint: str | None) -> None:
+        """Raises unless a piece may go to a server with this fingerprint. All the rows of a call come from one kind."""
+        if self._is_small:
+            return
+        with self._lock:
+            self._fingerprint = self._fingerprint or fingerprint
+        if fingerprint != self._fingerprint:
+            raise UnavailableError(
+                "the call began on another kind of device, and no server of that kind can be reached"
+            )
 
     def end(self, error: BaseException | None = None) -> None:
         """After this, nothing is written to the caller's arrays from this process."""
@@ -115,11 +129,11 @@ class RemoteCall:
         # In place in shared memory, the piece may be half done.
         spoilt = flight.sent and host.in_place and self.shared and type(error) is not OverloadedError
         delay = min(0.01 * 2 ** min(flight.attempts, 10), 0.5) * random.uniform(0.5, 1)
-        if spoilt or self._streams.is_closed or now + delay >= min(self._failing_since + patience, self.deadline):
+        if spoilt or self._fleet.is_closed or now + delay >= min(self._failing_since + patience, self.deadline):
             self.end(error)
         else:
             retry = PieceFlight(self, flight.piece, flight.index, flight.attempts + 1)
-            self._streams.later(delay, lambda: self._send(retry))
+            self._fleet.later(delay, lambda: self._send(retry))
 
     def _next_flights(self, count: int) -> list[PieceFlight]:
         pieces = zip(range(self._started, self._started + count), self._pieces or (), strict=False)
@@ -129,6 +143,11 @@ class RemoteCall:
 
     def _send(self, flight: PieceFlight) -> None:
         if self.host is not None:
-            stream = self._streams.quick() if self._is_small else self._streams.least_busy(self._lanes)
+            # A region is pinned for each stream that it is shared on, so a call in shared memory keeps to one.
+            stream = (
+                self._fleet.quick()
+                if self._is_small
+                else self._fleet.bulk(self._fingerprint, flight.index > 0, 1 if self.shared else BULK_STREAMS)
+            )
             if not stream.send(flight):
                 self.lose(flight, stream.error or UnavailableError("the stream has ended"))

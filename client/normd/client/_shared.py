@@ -12,7 +12,7 @@ from normd.client._handles import new_number
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
 from normd.wire.errors import UnavailableError
-from normd.wire.messages import SHARING_SUFFIX, read_error
+from normd.wire.messages import read_error, sharing_path
 from normd.wire.pieces import PIECE_BYTES
 
 _PINNING_SECONDS = 120
@@ -52,7 +52,7 @@ def locate(array: Array) -> tuple[Region, int] | None:
 
 
 def ticket_for(region: Region, target: str) -> bytes:
-    path = target.removeprefix("unix:").removeprefix("//") + SHARING_SUFFIX
+    path = sharing_path(target)
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
             side.settimeout(_PINNING_SECONDS)

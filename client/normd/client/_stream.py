@@ -15,7 +15,7 @@ from normd.client._kept import Kept
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import NormdError, UnavailableError
 from normd.wire.framing import Buffer, Deframer, Frame, pack, unpack
-from normd.wire.messages import CROWDED, SERVICE, read_error
+from normd.wire.messages import CROWDED, FINGERPRINT, SERVICE, read_error
 
 _MESSAGE_BYTES = (
     512 << 10
@@ -30,7 +30,7 @@ class Flight(Protocol):
 
     id: int
 
-    def write(self, kept: Kept, frames: list[Frame]) -> None:
+    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> None:
         """Adds the frames that send it."""
 
     def receive(self, result: pb.Result, payload: list[Buffer]) -> None:
@@ -51,8 +51,13 @@ class Stream:
         self.flights: dict[int, Flight] = {}
         self.error: NormdError | None = None  # why it has ended
         self.draining = False
+        self.fingerprint: str | None = None  # the server's, once it has accepted the stream
         self.reader = threading.Thread(target=self._run, name="normd-stream", daemon=True)
         self.reader.start()
+
+    @property
+    def takes_calls(self) -> bool:
+        return not (self.error or self.draining)
 
     def send(self, flight: Flight) -> bool:
         """False if the stream has ended."""
@@ -98,11 +103,11 @@ class Stream:
 
     def _converse(self, channel: grpc.Channel, choosy: bool) -> bool:
         """Uses a connection until it ends. False if it was given up at once, for a better one."""
-        decided, accepted = threading.Event(), False
+        decided, given_up = threading.Event(), False
 
         def requests() -> Iterator[bytes]:
             decided.wait()
-            if accepted:
+            if self.fingerprint and not given_up:
                 yield from self._messages()
 
         method: Any = channel.stream_stream(f"/{SERVICE}/Stream", None, self._read_if_short)
@@ -112,9 +117,11 @@ class Stream:
                 self._rpc = rpc
                 if self.error:
                     return True
-            if (CROWDED, "1") in (rpc.initial_metadata() or ()) and choosy and not self._endpoint.is_unix:
+            greeting = dict(rpc.initial_metadata() or ())
+            if greeting.get(CROWDED) == "1" and choosy and not self._endpoint.is_unix:
+                given_up = True
                 return False
-            accepted = True
+            self.fingerprint = greeting.get(FINGERPRINT)
         finally:
             decided.set()
         for raw in rpc:
@@ -147,7 +154,7 @@ class Stream:
     def _write(self, flight: Flight, frames: list[Frame]) -> int:
         count = len(frames)
         try:
-            flight.write(self._kept, frames)
+            flight.write(self._kept, self.fingerprint, frames)
         except NormdError as error:
             if self.flights.pop(flight.id, None):
                 flight.fail(error)

@@ -83,11 +83,12 @@ class NormServiceServicer(object):
         Read while you write. The server stops reading while its answers are not being read, and ends a stream that makes
         no progress in the middle of a call for `Limits.stall_seconds` with DEADLINE_EXCEEDED.
 
-        The response's initial metadata has `normd-crowded` if another of the server's processes has fewer streams. A new
-        connection may then reach that one.
+        The response's initial metadata has the server's `normd-fingerprint`, and `normd-crowded`: "1" if another of its
+        processes has fewer streams, which a new connection may reach.
 
-        A failed call spoils no other. The stream itself ends with INVALID_ARGUMENT only if a message is not protobuf, or
-        carries bytes that belong to no call; and with RESOURCE_EXHAUSTED if the server has no room for it or its handles.
+        A failed call spoils no other. The stream itself ends with INVALID_ARGUMENT only if a message is not protobuf,
+        begins more than 16,384 calls, or carries bytes that belong to no call. It ends with RESOURCE_EXHAUSTED if the
+        server has no room for it, or for its handles.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,6 +1,7 @@
 """How the supervisor starts the engine and the front ends, and what it tells them."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -73,6 +74,8 @@ class Child:
 def join_supervisor() -> tuple[Connection, Any]:
     """In a child: the line to the supervisor, and its orders."""
     set_up_logging()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each connection and shared region takes one
     line = Connection(int(sys.argv[1]))
     return line, line.recv()
 

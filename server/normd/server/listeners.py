@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from normd.wire.errors import InvalidArgumentError, UnavailableError
-from normd.wire.messages import SHARING_SUFFIX
+from normd.wire.messages import sharing_path, socket_path
 
 
 class Listeners(ExitStack):
@@ -25,7 +25,7 @@ class Listeners(ExitStack):
 
     def claim(self, address: str, may_be_open: bool) -> None:
         if address.startswith("unix:"):
-            self._claim_path(Path(address.removeprefix("unix:").removeprefix("//")).absolute())
+            self._claim_path(Path(socket_path(address)).absolute())
             return
         held = self.bind(address)
         if not may_be_open and not ipaddress.ip_address(held.getsockname()[0]).is_loopback:
@@ -55,7 +55,7 @@ class Listeners(ExitStack):
         return held
 
     def _claim_path(self, path: Path) -> None:
-        side = Path(f"{path}{SHARING_SUFFIX}")
+        side = Path(sharing_path(str(path)))
         try:
             lock = os.open(path.parent, os.O_RDONLY)
             with ExitStack() as alone:

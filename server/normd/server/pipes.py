@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from normd.server import board
-from normd.server.settings import STREAM_BYTES
+from normd.server.settings import MESSAGE_CALLS, STREAM_BYTES
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import CancelledError, InvalidArgumentError
 from normd.wire.framing import Deframer, Frame, pack, unpack
@@ -37,6 +37,8 @@ class Inbox:
             return False
         self._row.cells[board.RECEIVED_BYTES] += len(raw)
         message, data = unpack(pb.StreamRequest, raw)
+        if len(message.calls) > MESSAGE_CALLS:
+            raise InvalidArgumentError(f"a message begins {len(message.calls)} calls; the limit is {MESSAGE_CALLS}")
         self._cancelled = message.cancel
         if message.release:
             self._release(message.release)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from normd.server.layouts import Layout, Wholes
 from normd.server.results import ResultHeader
-from normd.server.settings import BATCH_BYTES, LEASED_ARENA_BYTES, MAX_CHANNELS
+from normd.server.settings import BATCH_BYTES, LEASED_ARENA_BYTES, MAX_CHANNELS, OPERATION_BYTES
 from normd.v1 import normd_pb2 as pb
 from normd.wire import pieces
 from normd.wire.dtypes import Array, TensorType, as_bytes
@@ -29,6 +29,10 @@ def max_row_bytes(op: Op) -> int:
 
 @lru_cache(maxsize=1024)
 def plan_of(operation: bytes) -> Plan:
+    if len(operation) > OPERATION_BYTES:  # which also bounds this cache
+        raise InvalidArgumentError(
+            f"the operation is {len(operation)} bytes; the limit is {OPERATION_BYTES}, and on a stream it has no data"
+        )
     return within_limits(read_operation(pb.Operation.FromString(operation)))
 
 

@@ -72,7 +72,9 @@ class Service:
                 raise OverloadedError(f"this front end has {settings.STREAMS} streams, which is the limit")
             self.sessions[session] = context
             cells[board.STREAMS] = len(self.sessions)
-            await context.send_initial_metadata([(messages.CROWDED, str(int(crowded)))])
+            await context.send_initial_metadata(
+                [(messages.CROWDED, str(int(crowded))), (messages.FINGERPRINT, self._info.fingerprint)]
+            )
             await session.run()
         except NormdError as error:
             await abort(context, error)

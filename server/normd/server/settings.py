@@ -14,6 +14,8 @@ OWN_ARENA_BYTES = 24 * MiB
 LEASED_ARENA_BYTES = 1281 * MiB  # a 256 MiB row of halves, with a float32 weight and bias
 BATCH_BYTES = 8 * MiB  # the most that a call may take of a front end's own part
 
+MESSAGE_CALLS = 16_384
+OPERATION_BYTES = 8192  # of its header; the largest valid one takes a third of that
 STREAMS = 128  # on one front end
 STREAM_BYTES = 16 * MiB  # of calls and answers, beyond which a stream is not read
 QUEUED_BYTES = 64 * MiB  # that may wait for a front end's own part

@@ -49,7 +49,7 @@ class CpuBackend(Backend):
         self._compiled: set[tuple[Any, tuple[str, ...]]] = set()
 
     def _features(self) -> str:
-        return f"{llvm.get_host_cpu_features().flatten()} {numba.__version__}"
+        return f"{numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()} {numba.__version__}"
 
     def attach(self, address: int, size: int) -> int:
         return address
