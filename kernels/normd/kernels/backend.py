@@ -54,6 +54,10 @@ class Backend(ABC):
     def is_sound(self) -> bool:
         """Whether the device still works, after a failure. If not, only a new process can use it."""
 
+    def memory(self) -> tuple[int, int]:
+        """The bytes of the device's own memory that are in use, by any process, and all that it has."""
+        return 0, 0
+
     @abstractmethod
     def warm_up(self) -> None:
         """Compiles the kernels of the common calls, or loads them from the cache on disk."""

@@ -1,87 +1,34 @@
 """The CUDA back end."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import cupy
 from cupy.cuda import nvrtc, runtime
 
 from normd.kernels.backend import JOB, Backend, Work, common_plans
+from normd.kernels.cuda.lane import PORTABLE_AND_MAPPED, TABLE_JOBS, UNITS, Job, Lane
 from normd.kernels.cuda.launcher import Launcher
 from normd.kernels.cuda.launches import Program, program
 from normd.kernels.cuda.tilings import Card
-from normd.wire.dtypes import ITEMSIZE, Array
+from normd.wire.dtypes import Array
 from normd.wire.errors import UnavailableError
 from normd.wire.ops import Operand, Slot
 from normd.wire.pieces import Piece
 from normd.wire.plans import Problem
 
-_UNITS = len(Slot)  # the field of a job
-_TABLE_JOBS = 4096
-_PORTABLE_AND_MAPPED = 3  # cudaHostAlloc's and cudaHostRegister's flags
-_FEW_VALUES = 1 << 16  # a larger job reads its weights from a copy on the card, not across the bus for each row
-
-_Job: TypeAlias = tuple[Any, ...]  # the fields of `JOB`
+# Between these sizes a job runs on copies on the card, so that nothing crosses the bus twice. Others run in place.
+_FEW_VALUES, _MOST_COPIED_VALUES = 1 << 16, 1 << 27
 
 
 class _Step(NamedTuple):
     problem: Problem
     program: Program
-    jobs: list[_Job]
-
-
-class _Lane:
-    """What one thread needs to run jobs: a stream, and a pinned table that the card reads in place."""
-
-    def __init__(self) -> None:
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.table = runtime.hostAlloc(_TABLE_JOBS * JOB.size, _PORTABLE_AND_MAPPED)
-        self.listed = 0
-        self.borrowed: list[Any] = []
-
-    def allocate(self, size: int) -> int:
-        """Memory on the card, until the next `wait`."""
-        with self.stream:
-            self.borrowed.append(cupy.cuda.alloc(size))
-        return int(self.borrowed[-1].ptr)
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self.stream.ptr)
-
-    def upload(self, source: int, size: int) -> int:
-        target = self.allocate(size)
-        self.copy(target, source, size)
-        return target
-
-    def with_weights_on_card(self, problem: Problem, job: _Job) -> _Job:
-        fields = list(job)
-        for slot in (Slot.WEIGHT, Slot.BIAS):
-            if fields[slot]:
-                fields[slot] = self.upload(fields[slot], problem.period * ITEMSIZE[problem.dtypes[slot]])
-        return tuple(fields)
-
-    def list_jobs(self, jobs: list[_Job]) -> int:
-        """Writes jobs to the table, and returns their address."""
-        if self.listed + len(jobs) > _TABLE_JOBS:
-            self.stream.synchronize()
-            self.listed = 0
-        address: int = self.table + self.listed * JOB.size
-        ctypes.memmove(address, b"".join([JOB.pack(*job) for job in jobs]), len(jobs) * JOB.size)
-        self.listed += len(jobs)
-        return address
-
-    def wait(self) -> None:
-        self.stream.synchronize()
-        self.listed = 0
-        self.borrowed.clear()
-
-    def __del__(self, free: Callable[[int], None] = runtime.freeHost) -> None:
-        free(self.table)
+    jobs: list[Job]
 
 
 class CudaBackend(Backend):
@@ -106,7 +53,7 @@ class CudaBackend(Backend):
 
     def attach(self, address: int, size: int) -> int:
         runtime.setDevice(self.index)
-        runtime.hostRegister(address, size, _PORTABLE_AND_MAPPED)
+        runtime.hostRegister(address, size, PORTABLE_AND_MAPPED)
         return int(runtime.pointerGetAttributes(address).devicePointer)
 
     def detach(self, address: int) -> None:
@@ -119,6 +66,11 @@ class CudaBackend(Backend):
         except runtime.CUDARuntimeError:
             return False
         return True
+
+    def memory(self) -> tuple[int, int]:
+        runtime.setDevice(self.index)
+        free, total = runtime.memGetInfo()
+        return total - free, total
 
     def warm_up(self) -> None:
         plans = common_plans([4, 64, 100, 768, 1001, 4096])
@@ -143,10 +95,9 @@ class CudaBackend(Backend):
                 for operand, array in inputs.items():
                     addresses[operand.slot] = lane.upload(array.ctypes.data, array.nbytes)
                 for operand, array in outputs.items():
-                    addresses[operand.slot] = lane.allocate(array.nbytes)
+                    addresses[operand.slot] = lane.result_for(array.ctypes.data, array.nbytes)
                 self.enqueue(piece.problem, addresses, piece.units, scalar, lane.stream.ptr, lane.allocate)
-                for operand, array in outputs.items():
-                    lane.copy(array.ctypes.data, addresses[operand.slot], array.nbytes)
+                lane.download()
             finally:
                 lane.wait()
 
@@ -170,44 +121,45 @@ class CudaBackend(Backend):
             if callers != self.index:
                 runtime.setDevice(callers)
 
-    def _lane(self) -> _Lane:
+    def _lane(self) -> Lane:
         if not hasattr(self._thread, "lane"):
             runtime.setDevice(self.index)
-            self._thread.lane = _Lane()
-        lane: _Lane = self._thread.lane
+            self._thread.lane = Lane()
+        lane: Lane = self._thread.lane
         return lane
 
     def _steps(self, problem: Problem, table: bytes) -> Iterator[_Step]:
         """Jobs share a launch if their kernel takes a table, and they are of about one size."""
-        alike: dict[tuple[int, bool], list[_Job]] = {}
+        alike: dict[tuple[int, bool], list[Job]] = {}
         for job in JOB.iter_unpack(table):
-            alike.setdefault(((job[_UNITS] - 1).bit_length() // 3, _is_aligned(job)), []).append(job)
+            alike.setdefault(((job[UNITS] - 1).bit_length() // 3, _is_aligned(job)), []).append(job)
         for (_, aligned), jobs in alike.items():
-            shared = program(problem, max(job[_UNITS] for job in jobs), aligned, True, self._card)
+            shared = program(problem, max(job[UNITS] for job in jobs), aligned, True, self._card)
             if shared.launches[0].variant.batched:
                 yield from (
-                    _Step(problem, shared, jobs[at : at + _TABLE_JOBS]) for at in range(0, len(jobs), _TABLE_JOBS)
+                    _Step(problem, shared, jobs[at : at + TABLE_JOBS]) for at in range(0, len(jobs), TABLE_JOBS)
                 )
             else:
                 yield from (
-                    _Step(problem, program(problem, job[_UNITS], aligned, True, self._card), [job]) for job in jobs
+                    _Step(problem, program(problem, job[UNITS], aligned, True, self._card), [job]) for job in jobs
                 )
 
     def _run(self, steps: list[_Step]) -> None:
         lane = self._lane()
         try:
             for problem, each, jobs in steps:
-                if jobs[0][_UNITS] > 1 and jobs[0][_UNITS] * problem.unit > _FEW_VALUES:
-                    jobs = [lane.with_weights_on_card(problem, job) for job in jobs]
+                if _FEW_VALUES < jobs[0][UNITS] * problem.unit <= _MOST_COPIED_VALUES:
+                    jobs = [lane.on_copies(problem, job) for job in jobs]
                 if each.launches[0].variant.batched:
                     self._launcher.launch(each, jobs[0], 0, lane.stream.ptr, lane.list_jobs(jobs), len(jobs))
                 else:
                     self._launcher.launch(each, jobs[0], lane.allocate(each.scratch_bytes), lane.stream.ptr)
+            lane.download()
         finally:
             lane.wait()
 
 
 def _is_aligned(job: Sequence[int]) -> bool:
     """Whether every operand that is read or written in vectors starts on a multiple of 16."""
-    x, other, weight, bias, _, _, y, first, second = job[:_UNITS]
+    x, other, weight, bias, _, _, y, first, second = job[:UNITS]
     return not (x | other | weight | bias | y | first | second) & 15

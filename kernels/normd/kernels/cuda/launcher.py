@@ -13,7 +13,7 @@ from normd.kernels.cuda.launches import Program
 from normd.kernels.cuda.variants import Variant
 from normd.wire.ops import Slot
 
-_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14  # a CUfunction_attribute
+_MAX_DYNAMIC_SHARED_SIZE_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14  # of CUfunction_attribute
 # The array of a kernel's one parameter, and then that parameter: a `Launch`.
 _PARAMETERS = struct.Struct(f"Q{JOB.format}3Q96s")
 
@@ -33,6 +33,8 @@ class Launcher:
         with self._locks.setdefault(variant, threading.Lock()):
             if variant not in self._functions:
                 function = driver.moduleGetFunction(driver.moduleLoadData(cubin(variant, self._arch)), "run")
+                if shared_bytes := variant.shared_bytes(variant.max_threads):
+                    driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
                 if variant.cluster > 8:
                     driver.funcSetAttribute(function, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
                 self._functions[variant] = function
@@ -44,10 +46,10 @@ class Launcher:
         """Queues the program for one job (the fields of `JOB`), or a batched one for the `jobs` at `table`."""
         parameters = array("B", bytes(_PARAMETERS.size))
         address = parameters.buffer_info()[0]
-        for variant, (width, height), threads, geometry, on_total in program.launches:
+        for variant, (width, height), threads, shared_bytes, geometry, on_total in program.launches:
             fields = (job[Slot.FIRST], *job[1:]) if on_total else job
             _PARAMETERS.pack_into(
                 parameters, 0, address + 8, *fields, table, scratch, scratch + program.partial_bytes, geometry
             )
             function = self._functions.get(variant) or self.load(variant)
-            driver.launchKernel(function, width, height * jobs, 1, threads, 1, 1, 0, stream, address, 0)
+            driver.launchKernel(function, width, height * jobs, 1, threads, 1, 1, shared_bytes, stream, address, 0)

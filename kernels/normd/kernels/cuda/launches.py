@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     variant: Variant
     grid: tuple[int, int]
     threads: int
+    shared_bytes: int
     geometry: bytes
     on_total: bool = False  # x is the sum that an earlier launch wrote
 
@@ -56,9 +57,7 @@ class _Planner:
         self.vector = 16 // max(ITEMSIZE[x], ITEMSIZE[y])
         self.length = ceil_div(problem.inner, self.vector)  # of a run, in vectors
         self.whole = problem.inner % self.vector == 0
-        self.short_runs = tilings.is_short(
-            self.length, self.whole, units if kind in ("channel_stats", "batch_norm") else 0
-        )
+        self.short_runs = tilings.is_short(self.length)
         self.across_units = kind in ("channel_stats", "batch_norm")
         self.samples, self.repeats = (1, units) if self.across_units else (units, problem.repeats)
         self.statistics = self.samples * problem.groups
@@ -72,7 +71,7 @@ class _Planner:
             self._gradient()
         elif problem.kind == "batch_norm":
             self._launch(self.base._replace(kernel="given_centres"), ceil_div(problem.groups, 256), 256)
-            self._last_pass(by_columns=self.short_runs)
+            self._last_pass(by_columns=self.short_runs or (not self.whole and self._columns()[0] >= 8))
         elif tiling := self._resident_tiling():
             variant = self.base._replace(batched=batched, residual=self.residual, moments=self.statistics_only)
             self._rows(variant, tiling, tiling.cluster)
@@ -99,7 +98,7 @@ class _Planner:
         shape = (_NORMS.index(p.norm), self.samples, self.repeats, p.groups, p.inner, p.run, p.period)
         sizes = (geometry.get(name, 0) for name in ("lanes", "tiles", "extent", "columns"))
         packed = _GEOMETRY.pack(*shape, *sizes, 1 / (self.repeats * p.inner))
-        self.launches.append(Launch(variant, (blocks, height), threads, packed))
+        self.launches.append(Launch(variant, (blocks, height), threads, variant.shared_bytes(threads), packed))
 
     def _over_strips(self, variant: Variant, tiling: Tiling, tiles: int, blocks: int, **settings: Any) -> None:
         variant = variant._replace(
@@ -111,6 +110,7 @@ class _Planner:
             max_threads=tiling.max_threads,
             min_blocks=tiling.min_blocks,
             prefetch=tiling.prefetch,
+            staged=tiling.staged and ITEMSIZE[variant.x] * self.vector == 16,
             **settings,
         )
         extent = ceil_div(self.length, tiles) * self.vector
@@ -121,9 +121,10 @@ class _Planner:
         affine = bool(p.dtypes[Slot.WEIGHT] or p.dtypes[Slot.BIAS])
         indexed = affine and (p.groups > 1 or (p.run, p.period) != (1, p.inner))
         blocks = ceil_div(self.units * p.groups, tiling.threads // tiling.lanes)
-        turns = max(
-            min(tiling.turns, blocks * tiles // (16 * self.card.multiprocessors)), ceil_div(blocks * tiles, 1 << 30), 1
-        )
+        turns = min(tiling.turns, blocks * tiles // (16 * self.card.multiprocessors))
+        if tiling.staged:  # only a block's first row is waited for
+            turns = ceil_div(blocks, tilings.resident_rows(tiling, tiles, self.card))
+        turns = max(turns, ceil_div(blocks * tiles, 1 << 30), 1)
         self._over_strips(
             variant, tiling, tiles, ceil_div(blocks, turns), kernel="rows", indexed=indexed, early=tiling.early
         )
@@ -134,7 +135,7 @@ class _Planner:
 
     def _last_pass(self, by_columns: bool) -> None:
         if by_columns:
-            self._over_columns("column_apply", 16)
+            self._over_columns("column_apply", tilings.apply_steps())
         else:
             self._tiled_rows(self.base._replace(given=True))
 
@@ -147,8 +148,7 @@ class _Planner:
         tiles = ceil_div(self.length, tiling.lanes * tiling.vectors) if given else tiling.cluster
         # As many blocks as run at once, or a multiple of that. The more there are, the more shares must be added.
         teams = tiling.threads // tiling.lanes
-        fitting = self.card.multiprocessors * tiling.min_blocks * (tiling.max_threads // tiling.threads)
-        wave = max(tilings.resident_rows(fitting, tiles, tiling), 1)
+        wave = tilings.resident_rows(tiling, tiles, self.card)
         blocks = min(ceil_div(self.units, teams), wave * ceil_div(self.units, wave * teams * _MOST_TURNS))
         self._over_strips(
             self.base, tiling, tiles, blocks, kernel="gradient", given=given, shared_block=tiling.cluster == 1
@@ -179,7 +179,7 @@ class _Planner:
         teams = min(256 // lanes, ceil_div(rows, 4))
         tiles = ceil_div(rows, teams * steps)
         aligned = self.aligned and self.repeats * self.problem.groups * self.problem.inner % self.vector == 0
-        variant = self.base._replace(kernel=kernel, aligned=aligned, vectors=4, min_blocks=2)
+        variant = self.base._replace(kernel=kernel, aligned=aligned, **tilings.column_settings(kernel))
         geometry = {"lanes": lanes, "tiles": tiles, "extent": ceil_div(rows, tiles), "columns": columns}
         self._launch(variant, self.samples * tiles * strips, lanes * teams, **geometry)
         return tiles

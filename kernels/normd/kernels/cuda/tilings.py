@@ -3,7 +3,7 @@
 `lanes`, `vectors` and `cluster` fix the order of a row's sums, so they depend on its length and the card alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Card(NamedTuple):
@@ -23,8 +23,9 @@ class Tiling(NamedTuple):
     max_threads: int
     min_blocks: int
     turns: int = 1  # rows that a team takes in a forward op
-    prefetch: int = 0
+    prefetch: bool = False
     early: bool = False
+    staged: bool = False
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -59,7 +60,7 @@ def gradient_tiling(length: int, whole: bool, vector: int, card: Card) -> Tiling
     if cluster > (8 if card.has_clusters else 1):
         return None
     lanes = lanes_for(ceil_div(length, cluster), vectors)
-    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else most // lanes * lanes, most, 1, prefetch=1)
+    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else most // lanes * lanes, most, 1, staged=True)
 
 
 def tile_tiling(length: int) -> Tiling:
@@ -73,10 +74,11 @@ def gradient_tile_tiling() -> Tiling:
     return Tiling(256, 2, 1, 256, 256, 2)
 
 
-def resident_rows(blocks: int, tiles: int, tiling: Tiling) -> int:
-    """How many sets of `tiles` blocks run at once, if `blocks` blocks would."""
+def resident_rows(tiling: Tiling, tiles: int, card: Card) -> int:
+    """How many sets of `tiles` blocks run at once."""
+    blocks = card.multiprocessors * (tiling.min_blocks * tiling.max_threads // tiling.threads)
     # A cluster must lie within one of the card's partitions, which leaves some multiprocessors over.
-    return blocks * (9 if tiling.cluster > 2 else 10) // (10 * tiles)
+    return max(blocks * (9 if tiling.cluster > 2 else 10) // (10 * tiles), 1)
 
 
 def run_tiling(length: int, channels: int, card: Card) -> tuple[int, int]:
@@ -90,13 +92,22 @@ def run_tiling(length: int, channels: int, card: Card) -> tuple[int, int]:
     return min(resident // (256 * channels), ceil_div(length, 2048)), lanes
 
 
-def is_short(length: int, whole: bool, samples: int) -> bool:
+def is_short(length: int) -> bool:
     """Whether runs of `length` vectors are better read as columns."""
     return length < 4
 
 
 def run_settings(gradient: bool, whole: bool) -> dict[str, int]:
     return {"vectors": 2 if gradient or not whole else 4, "max_threads": 512, "min_blocks": 2}
+
+
+def apply_steps() -> int:
+    """Vectors for each thread of a last pass over columns."""
+    return 16
+
+
+def column_settings(kernel: str) -> dict[str, Any]:
+    return {"vectors": 4, "min_blocks": 2}
 
 
 def column_steps(length: int, alone: bool, card: Card) -> int:

@@ -21,7 +21,8 @@ class Variant(NamedTuple):
     cluster: int = 1
     max_threads: int = 256
     min_blocks: int = 1  # that must fit a multiprocessor, which caps the registers
-    prefetch: int = 0  # how many turns ahead a row is called into the L2 cache
+    prefetch: bool = False  # the next turn's row is called into the L2 cache
+    staged: bool = False  # or into shared memory
     early: bool = False  # weights are loaded before the statistics are taken
     shared_block: bool = False
     batched: bool = False
@@ -31,6 +32,13 @@ class Variant(NamedTuple):
     moments: bool = False
     gradient: bool = False
     fused: bool = False
+
+    def shared_bytes(self, threads: int) -> int:
+        """For the trays of trays.cuh."""
+        if self.kernel not in ("rows", "gradient"):
+            return 0
+        trays = self.staged * (1 + (self.gradient or self.residual)) + (not self.aligned and not self.moments)
+        return threads // 32 * trays * (32 * self.vectors + 2) * 16
 
     def header(self) -> str:
         """The text of "variant.cuh"."""

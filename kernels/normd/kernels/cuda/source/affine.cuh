@@ -36,8 +36,8 @@ struct IndexedAffine {
 
   __device__ IndexedAffine(const Launch& launch, const Job&, const Strip& strip)
       : start(strip.start), inner(launch.inner), groups(launch.groups), run(launch.run), period(launch.period) {
-    const unsigned runs = run > strip.stride ? 0 : unsigned(strip.stride) / unsigned(run);
-    step_runs = runs < period ? runs : runs % unsigned(period), step_rest = strip.stride - runs * run;
+    const unsigned runs = run > STRIDE ? 0 : unsigned(STRIDE) / unsigned(run);
+    step_runs = runs < period ? runs : runs % unsigned(period), step_rest = STRIDE - runs * run;
   }
 
   __device__ void begin_row(i64 row) {

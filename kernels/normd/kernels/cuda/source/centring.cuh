@@ -168,12 +168,6 @@ template <class A> __device__ inline Settled conclude(const Moments<A>& m, Norm 
   return s;
 }
 
-// A gradient's first guess at the mean: the forward call's, if there is one.
-template <class A> __device__ inline A given_mean(const Job& job, i64 row) {
-  const A mean = job.mean ? widen(job.mean[row]) : 0;
-  return fabs(mean) <= A(ACC_MAX) ? mean : 0;
-}
-
 template <class A> __device__ inline A given_rstd(const Job& job, i64 row) {
   return GRADIENT && job.spread ? widen(job.spread[row]) : 0;
 }

@@ -10,33 +10,37 @@ KERNEL run(const __grid_constant__ Launch launch) {
   const i64 rows = job.units, step = i64(strip.blocks) * team.count();
   const Acc width = launch.inner, per_value = launch.per_value;
   Acc sums[VECTORS][2 * V] = {};  // of dweight, then of dbias
+  Acc next_mean, next_rstd;  // the forward call's, loaded a turn early
+  auto look_up = [&](i64 row) {
+    next_mean = row < rows && job.mean ? widen(job.mean[row]) : 0;
+    next_rstd = row < rows ? given_rstd<Acc>(job, row) : 0;
+  };
 
+  if constexpr (!GIVEN) look_up(i64(strip.block) * team.count() + team.index);
+  if constexpr (STAGED) order_row(launch, job, strip, i64(strip.block) * team.count() + team.index, rows);
   for (i64 first = i64(strip.block) * team.count(); first < rows; first += step) {
     const i64 row = first + team.index, offset = row * launch.inner;
     const bool active = row < rows;
-    HeldRow held(job, strip, offset, active);
-    if (const i64 later = row + PREFETCH * step; PREFETCH && later < rows) {
-      prefetch_row(job, strip, later * launch.inner);
-      if (job.mean) prefetch(job.mean + later);
-      if (job.spread) prefetch(job.spread + later);
-    }
+    const Stretch stretch = strip.stretch(launch, row, rows);
+    HeldRow held(job, strip, offset, stretch, active);
+    order_row(launch, job, strip, row + step, rows);
 
     Settled settled;
     if constexpr (GIVEN) {
       settled = ((const Settled*)launch.settled)[active ? row : 0];
     } else {
-      Acc rstd = active ? given_rstd<Acc>(job, row) : 0;
-      const Acc guess = active ? given_mean<Acc>(job, row) : 0;
+      Acc rstd = next_rstd;
+      const Acc guess = fabs(next_mean) <= Acc(ACC_MAX) ? next_mean : 0;
+      look_up(row + step);
       const Moments<Acc> moments = settle(held, team, guess, per_value, launch.norm == LAYER, active);
       settled = conclude(moments, launch.norm, job.scalar, width, rstd);
     }
 
     const Slope& slope = settled.slope;
     const bool unscaled = slope.dy_scale == 1 && slope.w_scale == 1 && slope.boost == 1;
-    Writer writer(team.pitch, VECTORS);
+    Writer writer(job.y + offset + strip.start, stretch);
 #pragma unroll
     for (int k = 0; k < VECTORS; ++k) {
-      if (strip.is_past_the_end(k)) break;
       held.hide(k);
       Acc dx[V] = {};
       auto differentiate = [&](const Slope& slope) {
@@ -54,8 +58,9 @@ KERNEL run(const __grid_constant__ Launch launch) {
         if (unscaled) differentiate({1, 1, slope.g_mean, slope.along, slope.factor, 1});
         else differentiate(slope);
       }
-      writer.write(k, job.y + offset + strip.position(k), Pack<Y, V>::rounded(dx), held.strip.count(k));
+      writer.write(k, Pack<Y, V>::rounded(dx), held.strip.count(k));
     }
+    writer.finish();
   }
 
   // Shares are laid out as [block][dweight, dbias][the width, padded to whole vectors]. A lone block's are the results.

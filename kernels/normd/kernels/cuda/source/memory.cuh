@@ -2,8 +2,8 @@
 //
 // A thread always holds the same *positions* of a row, so a row's sums do not depend on where it lies. In an ALIGNED
 // variant every vector is whole and aligned. Otherwise a thread reads the two aligned blocks that its vector straddles
-// and shifts them, and neighbours trade halves to write aligned blocks. Only blocks that hold a byte of the tensor are
-// read, so no read leaves its pages. Nothing outside the tensor is written.
+// and shifts them. Only blocks that hold a byte of the tensor are read, so no read leaves its pages. Nothing outside the
+// tensor is written.
 #pragma once
 #include "launch.cuh"
 
@@ -100,45 +100,15 @@ __device__ inline void store_whole(Y* address, const Pack<Y, V>& pack) {
   *(decltype(block)*)address = block;
 }
 
-__device__ inline void store_each(Y* address, const Pack<Y, V>& pack, int from, int to) {
-  if (from >= to) return;
-  const unsigned mask = (1u << to) - (1u << from);
+__device__ inline void store_each(Y* address, const Pack<Y, V>& pack, int n) {
+  if (n <= 0) return;
 #pragma unroll
   for (int i = 0; i < V; ++i)
-    if (mask >> i & 1) address[i] = pack.raw(i);
+    if (i < n) address[i] = pack.raw(i);
 }
 
-// Writes a pack's first n values without help from a neighbour.
+// Writes a pack's first n values, straight to their place.
 __device__ inline void store_alone(Y* address, const Pack<Y, V>& pack, int n) {
   if (ALIGNED ? n > 0 : n >= V && !phase_of(address)) store_whole(address, pack);
-  else if (!ALIGNED) store_each(address, pack, 0, min(n, V));
+  else if (!ALIGNED) store_each(address, pack, n);
 }
-
-// Writes a strip: `steps` times, each of `pitch` neighbouring lanes of a warp writes the next vector. Every lane of the
-// warp must take every step.
-struct Writer {
-  int pitch, lane, steps;
-  Pack<Y, V> previous{};
-
-  __device__ Writer(int pitch, int steps) : pitch(pitch), lane(threadIdx.x & (pitch - 1)), steps(steps) {}
-
-  // n is the number of values from `address` to the end of the tile.
-  __device__ void write(int step, Y* address, const Pack<Y, V>& pack, int n) {
-    if constexpr (ALIGNED || Pack<Y, V>::BYTES != 16) {
-      store_alone(address, pack, n);
-    } else {
-      // An aligned block is the tail of the vector before, and this one's head.
-      const int phase = phase_of(address), head = V - phase / int(sizeof(Y));
-      Pack<Y, V> before, block;
-#pragma unroll
-      for (int w = 0; w < 4; ++w)
-        before.words[w] = __shfl_sync(~0u, lane == pitch - 1 ? previous.words[w] : pack.words[w], lane + pitch - 1, pitch);
-      previous = pack;
-      shift(block.words, before.words, pack.words, 16 - phase);
-      const bool joins_last = n >= head && (lane || step || !phase);
-      const bool next_joins = n >= V + head && (lane < pitch - 1 || step < steps - 1);
-      if (joins_last) store_whole(address + head - V, phase ? block : pack);
-      store_each(address, pack, joins_last ? head : 0, next_joins ? head : min(n, V));
-    }
-  }
-};

@@ -42,7 +42,24 @@ __device__ inline void load_constant(unsigned* words, const unsigned* address) {
   words[0] = block.x, words[1] = block.y, words[2] = block.z, words[3] = block.w;
 }
 
+__device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Copies 16 bytes to shared memory in the background. `await_copies` waits for all that this thread has begun.
+__device__ inline void copy_later(void* target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+#else
+  *(uint4*)target = *(const uint4*)source;
+#endif
+}
+
+__device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
 
 // A barrier for `threads` threads of a block. Barrier 0 is __syncthreads'.
 __device__ inline void sync_some(int barrier, int threads) {
@@ -51,8 +68,6 @@ __device__ inline void sync_some(int barrier, int threads) {
 
 // Blocks of a cluster (sm_90) send each other words, and a mailbox counts the bytes that have arrived.
 using Mailbox = unsigned long long;
-
-__device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 __device__ inline unsigned address_in_block(const void* pointer, int block) {
   unsigned address;

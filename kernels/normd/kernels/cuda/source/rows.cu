@@ -12,22 +12,25 @@ KERNEL run(const __grid_constant__ Launch launch) {
   const i64 rows = job.units * launch.groups, step = i64(strip.blocks) * team.count();
   const Acc width = launch.inner, per_value = launch.per_value;
 
+  if constexpr (STAGED) order_row(launch, job, strip, i64(strip.block) * team.count() + team.index, rows);
   for (i64 first = i64(strip.block) * team.count(); first < rows; first += step) {
     const i64 row = first + team.index, offset = row * launch.inner;
     const bool active = row < rows, leader = active && strip.start == 0;
-    HeldRow held(job, strip, offset, active);
-    if (PREFETCH && row + step < rows) prefetch_row(job, strip, offset + step * launch.inner);
+    const Stretch stretch = strip.stretch(launch, row, rows);
+    HeldRow held(job, strip, offset, stretch, active);
+    order_row(launch, job, strip, row + step, rows);
 
     if constexpr (RESIDUAL) {
-      Writer totals(team.pitch, VECTORS);
+      Writer totals((Y*)job.first + offset + strip.start, stretch);
 #pragma unroll
       for (int k = 0; k < VECTORS; ++k) {
         Acc sums[V];
 #pragma unroll
         for (int i = 0; i < V; ++i) sums[i] = held.x[k][i] + held.other[k][i];
         held.x[k] = Pack<T, V>::rounded(sums);
-        totals.write(k, (Y*)job.first + offset + strip.position(k), Pack<Y, V>::rounded(sums), held.strip.count(k));
+        totals.write(k, Pack<Y, V>::rounded(sums), held.strip.count(k));
       }
+      totals.finish();
       if constexpr (GIVEN) continue;
     }
 
@@ -46,16 +49,16 @@ KERNEL run(const __grid_constant__ Launch launch) {
     }
 
     affine.begin_row(row);
-    Writer writer(team.pitch, VECTORS);
+    Writer writer(job.y + offset + strip.start, stretch);
 #pragma unroll
     for (int k = 0; k < VECTORS; ++k) {
-      if (strip.is_past_the_end(k)) break;
       held.hide(k);
       Acc y[V];
 #pragma unroll
       for (int i = 0; i < V; ++i) y[i] = GIVEN ? centre.normalized(held.x[k][i]) : centre.settled_normalized(held.x[k][i]);
       affine.apply(job, strip, k, y);
-      writer.write(k, job.y + offset + strip.position(k), Pack<Y, V>::rounded(y), held.strip.count(k));
+      writer.write(k, Pack<Y, V>::rounded(y), held.strip.count(k));
     }
+    writer.finish();
   }
 }

@@ -3,10 +3,9 @@
 
 KERNEL run(const __grid_constant__ Launch launch) {
   Team team(launch);
-  // Neighbouring blocks read neighbouring memory: the next tile of a single run, or else the next group's runs.
+  // One tile of every statistic, and then the next: the order that `Strip` reverses.
   const unsigned tiles = launch.tiles, groups = launch.groups, statistics = gridDim.x / tiles;
-  const unsigned statistic = launch.repeats > 1 ? blockIdx.x % statistics : blockIdx.x / tiles;
-  const unsigned tile = launch.repeats > 1 ? blockIdx.x / statistics : blockIdx.x % tiles;
+  const unsigned statistic = blockIdx.x % statistics, tile = blockIdx.x / statistics;
   const Span span(launch, statistic / groups, statistic % groups);
   double sums[SUMS] = {};
   span.sum_tile(launch, team, tile, span.shift(launch), sums);

@@ -4,27 +4,36 @@
 // statistics are GIVEN. Within a tile each warp has a contiguous strip.
 #pragma once
 #include "centring.cuh"
-#include "memory.cuh"
+#include "trays.cuh"
 
 struct Strip {
-  i64 start;           // the position of the first vector in its row
-  int stride, values;  // from one vector to the next; from the first to the end of the tile
+  i64 start;               // the position of the first vector in its row
+  int values;              // from there to the end of the tile
   unsigned block, blocks;  // among those that have this tile of other rows
 
   __device__ Strip(const Launch& launch, const Team& team) {
     const unsigned tiles = GIVEN ? launch.tiles : CLUSTER;
-    block = blockIdx.x / tiles, blocks = gridDim.x / tiles;
-    const i64 tile = (blockIdx.x % tiles) * launch.extent;
+    blocks = gridDim.x / tiles;
+    // A last pass runs backwards, since what the first read last is still in the L2 cache. And it takes one tile of all
+    // rows before the next, so that they find its weights there.
+    const unsigned backwards = gridDim.x - 1 - blockIdx.x;
+    block = GIVEN ? backwards % blocks : blockIdx.x / tiles;
+    const i64 tile = (GIVEN ? backwards / blocks : blockIdx.x % tiles) * launch.extent;
     const int within = ((team.lane & ~31) * VECTORS + (team.lane & 31)) * V;
-    start = tile + within, stride = team.pitch * V;
+    start = tile + within;
     values = int(min(launch.extent, launch.inner - tile)) - within;
   }
 
-  __device__ i64 position(int k) const { return start + k * stride; }
-  __device__ int count(int k) const { return values - k * stride; }
+  __device__ i64 position(int k) const { return start + k * STRIDE; }
+  __device__ int count(int k) const { return values - k * STRIDE; }
 
-  // Whether no lane of this warp has a k-th vector, so that all can skip it.
-  __device__ bool is_past_the_end(int k) const { return !ALIGNED && LANES > 32 && count(k) + int(threadIdx.x % 32) * V <= 0; }
+  // The stretch of the warp in which this thread has `row`, if the rows end at `rows`.
+  __device__ Stretch stretch(const Launch& launch, i64 row, i64 rows) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (LANES >= 32) return {lane * V, row < rows ? min(values + lane * V, 32 * VECTORS * V) : 0};
+    const int earlier = lane / LANES, width = launch.inner;
+    return {earlier * width + int(start), int(max(min(rows - row + earlier, i64(32 / LANES)), 0ll)) * width};
+  }
 };
 
 // A strip of one row of x, and of dy or the residual. It is a `Source` for `settle`.
@@ -34,8 +43,27 @@ struct HeldRow {
   Strip strip;
   const Weight* weight;
 
-  __device__ HeldRow(const Job& job, const Strip& whole, i64 offset, bool active) : strip(whole), weight(job.weight) {
+  // If STAGED, `order_row` must have been called for it.
+  __device__ HeldRow(const Job& job, const Strip& whole, i64 offset, Stretch stretch, bool active)
+      : strip(whole), weight(job.weight) {
     if (!active) strip.values = 0;
+    if constexpr (STAGED) take(job, offset + strip.start, stretch);
+    else fetch(job, offset);
+  }
+
+  __device__ void take(const Job& job, i64 first, Stretch stretch) {
+    const Tray<const T> xs(0, job.x + first, stretch), others(1, job.other + first, stretch);
+    await_copies();
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < VECTORS; ++k) {
+      x[k] = xs.take(k);
+      if constexpr (GRADIENT || RESIDUAL) other[k] = others.take(k);
+    }
+    __syncwarp();
+  }
+
+  __device__ void fetch(const Job& job, i64 offset) {
     Fetch xs[VECTORS], others[VECTORS];
 #pragma unroll
     for (int k = 0; k < VECTORS; ++k) {
@@ -98,12 +126,19 @@ struct HeldRow {
   __device__ bool vouches_for(Acc, bool) const { return false; }
 };
 
-// Asks the L2 cache for a strip that a later turn of the loop loads.
-__device__ inline void prefetch_row(const Job& job, const Strip& strip, i64 offset) {
+// Sends for a row that a later turn of the loop takes: into the trays if STAGED, or else into the L2 cache.
+__device__ inline void order_row(const Launch& launch, const Job& job, const Strip& strip, i64 row, i64 rows) {
+  const i64 offset = row * launch.inner;
+  if constexpr (STAGED) {
+    const Stretch stretch = strip.stretch(launch, row, rows);
+    Tray<const T>(0, job.x + offset + strip.start, stretch).order();
+    if constexpr (GRADIENT || RESIDUAL) Tray<const T>(1, job.other + offset + strip.start, stretch).order();
+  } else if (PREFETCH && row < rows) {
 #pragma unroll
-  for (int k = 0; k < VECTORS; ++k) {
-    if (strip.count(k) <= 0) continue;
-    prefetch(job.x + offset + strip.position(k));
-    if constexpr (GRADIENT || RESIDUAL) prefetch(job.other + offset + strip.position(k));
+    for (int k = 0; k < VECTORS; ++k) {
+      if (strip.count(k) <= 0) continue;
+      prefetch(job.x + offset + strip.position(k));
+      if constexpr (GRADIENT || RESIDUAL) prefetch(job.other + offset + strip.position(k));
+    }
   }
 }
