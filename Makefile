@@ -13,7 +13,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/no
 INFERENCE_FOLDER := server/normd/server/inference
 INFERENCE := .venv-protoc/bin/python -m grpc_tools.protoc -I$(INFERENCE_FOLDER) inference.proto
 
-.PHONY: demo test lint format stubs check-stubs check-kernels sanitize
+.PHONY: demo test lint format stubs check-stubs check-kernels check-deployment pins sanitize
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-$(DEVICE)
@@ -44,6 +44,14 @@ check-stubs: .venv-protoc/ready
 # NVRTC needs no card.
 check-kernels: $(VENV)/extra-$(if $(CUDA),$(DEVICE),cuda13)
 	$(BIN)/python -m tests.compile_kernels
+
+check-deployment: $(VENV)/extra-test
+	$(BIN)/pytest -q tests/deploy/check_systems.py
+
+# The versions that go into the images.
+pins: $(VENV)/extra-lint
+	for extra in server cuda12 cuda13; do $(BIN)/uv pip compile --quiet --upgrade --no-header --no-annotate pyproject.toml \
+	  --extra $$extra --python-version 3.11 --python-platform linux --output-file deploy/pins/$$extra.txt || exit; done
 
 # It needs a card, and the CUDA toolkit's compute-sanitizer.
 sanitize: $(VENV)/extra-$(DEVICE)

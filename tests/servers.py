@@ -10,6 +10,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from normd.cli.processes import ServerProcess
@@ -23,10 +24,23 @@ def devices():
     return ["cpu"] if open_device("auto")[0].name == "cpu" else ["cpu", "cuda"]
 
 
-def http_get(server, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(server.metrics_url.replace("/metrics", path), timeout=5) as response:
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as response:
         return response.read().decode()
+
+
+def http_get(server, path):
+    return fetch(server.metrics_url.replace("/metrics", path))
+
+
+def issue_secrets(folder):
+    """The files that the deployments expect, for a server named normd."""
+    authority = trustme.CA()
+    certificate = authority.issue_cert("normd")
+    authority.cert_pem.write_to_path(folder / "ca.crt")
+    certificate.cert_chain_pems[0].write_to_path(folder / "tls.crt")
+    certificate.private_key_pem.write_to_path(folder / "tls.key")
+    (folder / "tokens").write_text("secret\n")
 
 
 def metric(server, name, **labels):

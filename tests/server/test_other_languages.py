@@ -3,18 +3,13 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.programs import ROOT, program
 
 
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
-
-
-@needs("npm")
+@pytest.mark.skipif(not shutil.which("npm"), reason="npm is not installed")
 def test_node_streams_100_megabytes(server):
     folder = ROOT / "examples" / "node"
     subprocess.run(["npm", "install", "--silent", "--no-audit", "--no-package-lock"], cwd=folder, check=True)
@@ -23,10 +18,9 @@ def test_node_streams_100_megabytes(server):
     )
 
 
-@needs("grpcurl")
 def test_grpcurl_lists_the_services_and_makes_a_call_typed_by_hand(server):
     def grpcurl(*arguments, body=()):
-        return subprocess.check_output(["grpcurl", "-plaintext", *body, server.address, *arguments], text=True)
+        return subprocess.check_output([program("grpcurl"), "-plaintext", *body, server.address, *arguments], text=True)
 
     assert "normd.v1.NormService" in grpcurl("list").split()
     x = {"name": "x", "dtype": "DATA_TYPE_FLOAT32", "shape": [3], "values": [10, 11, 12]}

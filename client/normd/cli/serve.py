@@ -11,7 +11,7 @@ from normd.cli.connecting import file_option
 from normd.wire.errors import UnavailableError
 from normd.wire.messages import DEFAULT_ADDRESS
 
-_NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection")
+_NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection", "cryptography")
 
 
 def serve(

@@ -26,9 +26,13 @@ def create_memory(name: str, size: int) -> int:
     return descriptor
 
 
-def create_arena(workers: int) -> int:
+def arena_bytes(workers: int) -> int:
     """The leased part comes first, and then each front end's own."""
-    return create_memory("normd-arena", LEASED_ARENA_BYTES + workers * OWN_ARENA_BYTES)
+    return LEASED_ARENA_BYTES + workers * OWN_ARENA_BYTES
+
+
+def create_arena(workers: int) -> int:
+    return create_memory("normd-arena", arena_bytes(workers))
 
 
 def own_part(worker: int) -> "Pool":

@@ -8,11 +8,14 @@ from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
+from cryptography import x509
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from normd.server import board
+from normd.server.access import Certificates, Watched
+from normd.server.arena import arena_bytes
 from normd.wire.dtypes import Array
 
 _HISTOGRAMS = {
@@ -28,12 +31,14 @@ _SCALARS: dict[str, tuple[Any, int, str]] = {
     "normd_arena_used_bytes": (GaugeMetricFamily, board.ARENA_BYTES, "Bytes of the arena in use."),
     "normd_handle_bytes": (GaugeMetricFamily, board.KEPT_BYTES, "Bytes that streams keep as handles."),
     "normd_streams": (GaugeMetricFamily, board.STREAMS, "Open streams."),
+    "normd_device_memory_used_bytes": (GaugeMetricFamily, board.DEVICE_USED, "Bytes of the card that are in use."),
+    "normd_device_memory_bytes": (GaugeMetricFamily, board.DEVICE_TOTAL, "Bytes that the card has; 0 on the CPU."),
 }
 
 
 class Monitor(Collector):
-    def __init__(self, rows: Array) -> None:
-        self._rows = rows
+    def __init__(self, rows: Array, certificates: Watched[Certificates] | None) -> None:
+        self._rows, self._certificates = rows, certificates
         self.ready = False
         self.restarts = 0
         registry = CollectorRegistry()
@@ -58,6 +63,16 @@ class Monitor(Collector):
         yield CounterMetricFamily(
             "normd_restarts", "Times that the engine and front ends were replaced.", self.restarts
         )
+        yield GaugeMetricFamily("normd_ready", "1 while calls can be served.", self.ready)
+        yield GaugeMetricFamily("normd_arena_bytes", "The arena's size.", arena_bytes(len(self._rows) - 1))
+        expiry = GaugeMetricFamily(
+            "normd_certificate_expiry_timestamp_seconds", "The earliest expiry in the server's chain."
+        )
+        if self._certificates:
+            self._certificates.refresh()
+            chain = x509.load_pem_x509_certificates(self._certificates.value.cert)
+            expiry.add_metric((), min(each.not_valid_after_utc for each in chain).timestamp())
+        yield expiry
 
     def serve(self, listener: socket.socket) -> None:
         """Answers on a bound socket, from other threads."""

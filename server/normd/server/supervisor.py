@@ -39,22 +39,24 @@ class _Failure(Exception):
 def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     """Runs until SIGTERM or SIGINT. Calls `announce` with a line that says where it listens, once it is ready."""
     set_up_logging()
-    Access(settings.access)
+    access = Access(settings.access)
     with Listeners() as listeners:
         for address in settings.listen:
             listeners.claim(address, settings.insecure or settings.access.guard_a_network)
-        _Supervisor(settings, listeners, announce).run()
+        _Supervisor(settings, access, listeners, announce).run()
 
 
 class _Supervisor:
     """If any process fails, all are replaced, with a new arena. So no range can outlive the one that held it."""
 
-    def __init__(self, settings: Settings, listeners: Listeners, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, access: Access, listeners: Listeners, announce: Callable[[str], None]
+    ) -> None:
         self._settings, self._listeners, self._announce = settings, listeners, announce
         self._device = settings.device
         self._board = board.create_board(settings.workers)
         self._rows = board.open_board(self._board)
-        self._monitor = Monitor(self._rows)
+        self._monitor = Monitor(self._rows, access.certificates)
         self._http = listeners.bind(settings.metrics)
         self._children: list[Child] = []
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
