@@ -73,7 +73,7 @@ class Case:
         if self.is_backward:
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
             mean = wide.mean(-1, keepdim=True) * (self.op == "layer_norm_backward")
-            tensors |= {"mean": mean, "rstd": ((wide - mean).square().mean(-1, keepdim=True) + EPS).rsqrt()}
+            tensors |= {"mean": mean[:, 0], "rstd": ((wide - mean).square().mean(-1) + EPS).rsqrt()}
         if self.op == "batch_norm":
             tensors |= {"mean": draw(self.channels), "var": draw(self.channels).abs() + 1}
         return tensors
@@ -156,10 +156,10 @@ def with_normd(case, client):
         "add_rms_norm": lambda x, weight, bias, other: client.rms_norm_forward(x, weight, residual=other)[::2],
         "l2_normalize": lambda x, weight, bias: [client.l2_normalize(x)],
         "layer_norm_backward": lambda x, weight, bias, other, mean, rstd: client.layer_norm_backward(
-            other, x, weight, mean=mean[:, 0], rstd=rstd[:, 0]
+            other, x, weight, mean=mean, rstd=rstd
         ),
         "rms_norm_backward": lambda x, weight, bias, other, mean, rstd: client.rms_norm_backward(
-            other, x, weight, rstd=rstd[:, 0]
+            other, x, weight, rstd=rstd
         ),
         "moments": lambda x, weight, bias: client.moments(x)[::-1],
         "channel_stats": lambda x, weight, bias: stats(x),
@@ -179,6 +179,7 @@ def with_torch(case):
         return F.rms_norm(total, row, weight, EPS), total
 
     def rms_norm_backward(x, weight, bias, other, mean, rstd):
+        rstd = rstd[:, None]
         if x.is_cuda:
             return torch.ops.aten._fused_rms_norm_backward(other, x, row, rstd, weight, [True, True])
         normalized, g = x * rstd, (other * weight).to(rstd.dtype)  # the CPU has no fused one
@@ -186,6 +187,7 @@ def with_torch(case):
         return dx.to(x.dtype), (other * normalized).sum(0)
 
     def layer_norm_backward(x, weight, bias, other, mean, rstd):
+        mean, rstd = mean[:, None], rstd[:, None]
         if not x.is_cuda:
             mean, rstd = mean.to(x.dtype), rstd.to(x.dtype)
         return torch.ops.aten.native_layer_norm_backward(other, x, row, mean, rstd, weight, bias, [True] * 3)
@@ -220,10 +222,10 @@ def with_liger(case):
             x, other, weight, EPS, 0.0, "gemma"
         )[:2],
         "layer_norm_backward": lambda x, weight, bias, other, mean, rstd: layer_norm.layer_norm_backward(
-            other, x, weight, bias, mean[:, 0], rstd[:, 0]
+            other, x, weight, bias, mean, rstd
         ),
         "rms_norm_backward": lambda x, weight, bias, other, mean, rstd: rms_norm.rms_norm_backward(
-            other, x, weight, rstd[:, 0], 0.0, 1, block, warps, False, None
+            other, x, weight, rstd, 0.0, 1, block, warps, False, None
         ),
     }.get(case.op)
 

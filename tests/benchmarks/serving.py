@@ -9,12 +9,13 @@ import json
 import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from normd.cli.load import Load, generators
 from normd.cli.processes import ServerProcess
@@ -22,6 +23,7 @@ from normd.client import Client
 from normd.server.settings import usable_cores
 from tests import reference
 from tests.benchmarks.serving_peers import WIDTH, FlightEcho, Obvious, weight_and_bias
+from tests.benchmarks.triton_peer import PipelinedTriton, Triton, triton_server
 
 SPAWN = multiprocessing.get_context("spawn")
 LARGE = 4096  # rows in 64 MiB
@@ -46,7 +48,6 @@ def closed_loop(peer, address, rows, threads, start, seconds):
         assert (y == x).all()
     else:
         np.testing.assert_allclose(y[-1], reference_row(x[-1]), atol=1e-4)
-    call(x)
     start.wait()
     began = time.monotonic()
 
@@ -57,9 +58,10 @@ def closed_loop(peer, address, rows, threads, start, seconds):
             times.append(time.monotonic() - now)
         return times
 
-    with ThreadPoolExecutor(threads) as pool:
-        times = np.concatenate(list(pool.map(loop, range(threads))))
-    return times, len(times) / (time.monotonic() - began)
+    with ThreadPoolExecutor(threads - 1 or 1) as pool:
+        others = pool.map(loop, range(threads - 1))
+        times = np.concatenate([loop(0), *others])
+    return times, len(times) * getattr(peer, "CALLS", 1) / (time.monotonic() - began)
 
 
 def reference_row(x):
@@ -137,14 +139,28 @@ class Benchmark(contextlib.ExitStack):
         gigabytes = large.result()[1] * LARGE * WIDTH * 4e-9
         self.record(name, {"calls_per_second": rate, "input_gb_per_second": gigabytes, "latency_ms": latency})
 
-    def memory_map(self, name, address, path):
+    def overload(self, name, address):
+        """An open loop that offers twice what the server completed in a closed one."""
+        load = Load({"target": address}, (("layer_norm", (1, WIDTH), "float32"),), 6 * 256, None, 6, self.seconds, 0.3)
+        self.record(f"{name}, its peak", peak := self._generators[6](load, lambda share: None))
+        offered = replace(load, rate=2 * peak["calls_per_second"], warm_up=0)
+        self.record(f"{name}, offered twice that", self._generators[6](offered, lambda share: None))
+
+    def memory_map(self, name, server, path):
         x = np.memmap(path, np.float32, "w+", shape=(64, LARGE, WIDTH))
         x[:] = reference.normal((LARGE, WIDTH))
-        with Client(address) as client:
-            client.layer_norm(x[0])
-            began = time.monotonic()
-            client.layer_norm(x, *weight_and_bias(), out=x)
+        ends = [[psutil.Process()], psutil.Process(server.process.pid).children()]
+
+        def allocated():
+            return np.array([sum((held := each.memory_info()).rss - held.shared for each in end) for end in ends])
+
+        with Client(server.address) as client, ThreadPoolExecutor(1) as pool:
+            before = most = allocated()
+            began, call = time.monotonic(), pool.submit(client.layer_norm, x, *weight_and_bias(), out=x)
+            while not wait([call], 0.1).done:
+                most = np.maximum(most, allocated())
             seconds = time.monotonic() - began
+        print("MiB allocated by the client, and by the server:", *(most - before) >> 20)
         np.testing.assert_allclose(x[-1, -1], reference_row(reference.normal((LARGE, WIDTH))[-1]), atol=1e-4)
         latency = {"p50": seconds * 1000, "p99": seconds * 1000}
         self.record(
@@ -163,13 +179,13 @@ def time_normd(benchmark, server, folder):
     benchmark.load("normd 64 MiB, six clients", tcp, LARGE, 6, 6)
     benchmark.load("normd 256 MiB, unix", unix, 4 * LARGE)
     benchmark.beside_a_large_client("normd 16 KiB beside 64 MiB", tcp)
-    benchmark.memory_map("normd 4 GiB memory map", tcp, f"{folder}/x")
+    benchmark.memory_map("normd 4 GiB memory map", server, f"{folder}/x")
 
 
-def time_peer(benchmark, name, peer, address):
+def time_peer(benchmark, name, address, peer, many, threads):
     benchmark.blocking(f"{name} 16 KiB, one at a time", peer, address, 1)
-    benchmark.blocking(f"{name} 16 KiB, one process", peer, address, 1, threads=8)
-    benchmark.blocking(f"{name} 16 KiB, six processes", peer, address, 1, 6, 8)
+    benchmark.blocking(f"{name} 16 KiB, one process", many, address, 1, threads=threads)
+    benchmark.blocking(f"{name} 16 KiB, six processes", many, address, 1, 6, threads)
     benchmark.blocking(f"{name} 64 MiB, one client", peer, address, LARGE)
     benchmark.blocking(f"{name} 64 MiB, six clients", peer, address, LARGE, 6)
 
@@ -183,8 +199,13 @@ def main():
     with Benchmark(arguments.seconds) as benchmark, tempfile.TemporaryDirectory() as folder:
         with ServerProcess("--device", arguments.device, "--listen", f"unix:{folder}/normd") as server:
             time_normd(benchmark, server, folder)
+        with ServerProcess("--device", arguments.device, "--workers", "1") as small:
+            benchmark.overload("normd 16 KiB, one front end", small.address)
         with peer_server(Obvious, arguments.device) as address:
-            time_peer(benchmark, "obvious", Obvious, address)
+            time_peer(benchmark, "obvious", address, Obvious, Obvious, 8)
+        if find_spec("pytriton"):
+            with triton_server(arguments.device) as address:
+                time_peer(benchmark, "Triton", address, Triton, PipelinedTriton, 2)
         if find_spec("pyarrow"):
             with peer_server(FlightEcho, arguments.device) as address:
                 benchmark.blocking("Flight echo 64 MiB, one client", FlightEcho, address, LARGE)

@@ -8,7 +8,7 @@ import numpy as np
 from normd.v1 import normd_pb2 as pb
 
 WIDTH = 4096
-_UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
 
 
 def weight_and_bias():
@@ -31,14 +31,14 @@ class Obvious:
 
         handler = grpc.unary_unary_rpc_method_handler(layer_norm, pb.Tensor.FromString, pb.Tensor.SerializeToString)
         handlers = [grpc.method_handlers_generic_handler("Obvious", {"LayerNorm": handler})]
-        server = grpc.server(ThreadPoolExecutor(8), handlers, options=_UNLIMITED)
+        server = grpc.server(ThreadPoolExecutor(8), handlers, options=UNLIMITED)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         announce(f"127.0.0.1:{port}")
         server.wait_for_termination()
 
     def __init__(self, address):
-        self._channel = grpc.insecure_channel(address, _UNLIMITED)
+        self._channel = grpc.insecure_channel(address, UNLIMITED)
         self._call = self._channel.unary_unary("/Obvious/LayerNorm", pb.Tensor.SerializeToString, pb.Tensor.FromString)
 
     def __call__(self, x):
