@@ -108,6 +108,14 @@ def test_a_handle_crosses_once_and_is_freed_when_collected(server, remote):
     ref.check_norm(y, x, np.float32(1099), centred=False)
 
 
+def test_handles_that_a_stream_has_no_room_for_go_with_the_call(server):
+    x = normal((1, 16384))
+    with Client(server.address) as client:
+        weights = [client.put(np.full(16384, seed, np.float32)) for seed in range(1100)]
+        answers = [client.rms_norm(x, weight) for weight in weights]
+    ref.check_norm(answers[-1], x, np.float32(1099), centred=False)
+
+
 def test_shared_memory_does_not_cross_the_socket_and_is_unmapped(server):
     (engine,) = children(server, "engine")
 

@@ -1,6 +1,8 @@
 """Starting, stopping and losing processes."""
 
 import contextlib
+import os
+import signal
 import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ import psutil
 import pytest
 
 from normd.cli.processes import ServerProcess
-from normd.client import Client
+from normd.client import Client, UnavailableError
 from tests import reference as ref
 from tests.reference import normal, same_bits
 from tests.servers import children, devices, eventually, http_get, metric, refusal
@@ -69,6 +71,42 @@ def test_a_killed_process_is_replaced_and_handles_are_sent_again(device, module)
         assert same_bits(client.layer_norm(x, handle), y)
         assert metric(server, "normd_restarts_total") == 1
         assert metric(server, "normd_requests_total", op="layer_norm", code="OK") == 2
+
+
+def test_a_silent_engine_is_replaced_and_a_silent_server_is_an_error(device):
+    x = normal((4, 64))
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        servers = [stack.enter_context(ServerProcess("--device", device, "--workers", "1")) for _ in range(2)]
+        clients = [stack.enter_context(Client(server.address)) for server in servers]
+        y, _ = (client.layer_norm(x) for client in clients)
+        children(servers[0], "engine")[0].suspend()
+        for process in (parent := psutil.Process(servers[1].process.pid), *parent.children()):
+            process.suspend()
+            stack.callback(process.resume)
+        healed, lost = (pool.submit(client.layer_norm, x) for client in clients)
+        assert same_bits(healed.result(), y)
+        assert metric(servers[0], "normd_restarts_total") == 1
+        assert isinstance(lost.exception(), UnavailableError)
+
+
+TRAP = """
+import signal
+def trap(*_):
+    import cupy
+    cupy.RawKernel('extern "C" __global__ void trap() { __trap(); }', "trap")((1,), (1,), ())
+signal.signal(signal.SIGUSR1, trap)
+"""
+
+
+@pytest.mark.skipif("cuda" not in devices(), reason="there is no card")
+def test_a_lost_cuda_context_is_replaced(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(TRAP)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    x = normal((4, 64))
+    with ServerProcess("--device", "cuda", "--workers", "1") as server, Client(server.address) as client:
+        y = client.layer_norm(x)
+        children(server, "engine")[0].send_signal(signal.SIGUSR1)
+        eventually(lambda: same_bits(client.layer_norm(x), y) and metric(server, "normd_restarts_total") == 1)
 
 
 def test_sigterm_lets_a_call_in_flight_finish(device):

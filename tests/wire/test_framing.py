@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import InvalidArgumentError
-from normd.wire.framing import MESSAGE_BYTES, Deframer, Frame, header_field, pack, unpack
+from normd.wire.framing import MESSAGE_BYTES, Deframer, header_field, pack, unpack
 
 fields = st.one_of(
     st.binary(max_size=200).map(lambda data: pb.StreamRequest(data=data).SerializeToString()),
@@ -21,8 +21,10 @@ fields = st.one_of(
 @given(st.lists(fields, max_size=6).map(b"".join))
 def test_any_legal_encoding_reads_as_protobuf_reads_it(raw):
     message, data = unpack(pb.StreamRequest, raw)
-    message.data = bytes(data)
-    assert message == pb.StreamRequest.FromString(raw)
+    wanted = pb.StreamRequest.FromString(raw)
+    assert data == wanted.data
+    message.data = wanted.data = b""
+    assert message == wanted
 
 
 @settings(max_examples=1000)
@@ -41,7 +43,7 @@ def test_damaged_messages_are_refused_or_read_as_protobuf_reads_them(raw):
 def test_frames_of_any_size_come_back(sizes):
     payloads = {index: bytes([index]) * size for index, size in enumerate(sizes)}
     frames = [
-        Frame(header_field(pb.Call(id=index, size=len(data)).SerializeToString()), len(data), [data[:7], data[7:]])
+        (header_field(pb.Call(id=index, size=len(data)).SerializeToString()), len(data), [data[:7], data[7:]])
         for index, data in payloads.items()
     ]
     deframer, received = Deframer(), {}
@@ -52,7 +54,7 @@ def test_frames_of_any_size_come_back(sizes):
             assert (first, fault) == (call.id not in received, None)
             received[call.id] = received.get(call.id, b"") + chunk
     assert received == payloads
-    assert not deframer.expecting
+    assert deframer.open is None
 
 
 def test_bytes_of_no_call_are_refused():

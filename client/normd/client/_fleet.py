@@ -27,13 +27,14 @@ class Fleet:
         self._timers = sched.scheduler(time.monotonic, lambda seconds: time.sleep(min(seconds, 0.01)))
         self._timing = False
         self._has_names, self._resolving, self._next_resolution = any(each.dns_name for each in endpoints), False, 0.0
+        self._is_alone = len(endpoints) == 1 and not self._has_names
 
     @property
     def size(self) -> int:
         return len(self._replicas)
 
     def quick(self) -> Stream:
-        replicas = self._replicas if self.size == 1 and not self._has_names else self._up() or self._in_turn()
+        replicas = self._replicas if self._is_alone else self._up() or self._in_turn()
         return self._unless_closed(replicas[0].stream(QUICK))
 
     def bulk(self, fingerprint: str | None, continues: bool, lanes: int = BULK_STREAMS) -> Stream:
@@ -45,7 +46,7 @@ class Fleet:
         if not replicas:
             replicas = [replica for replica in self._in_turn() if replica.may_be(fingerprint)] or self._in_turn()
             draining = [
-                stream for replica in replicas for stream in replica.streams if stream.draining and not stream.error
+                stream for replica in replicas for stream in replica.streams if not (stream.takes_calls or stream.error)
             ]
             if continues and draining:
                 return min(draining, key=lambda stream: len(stream.flights))

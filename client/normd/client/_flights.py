@@ -22,7 +22,7 @@ from normd.wire.ops import Operand, Role
 from normd.wire.pieces import Piece
 from normd.wire.plans import Plan
 
-_IDS = itertools.count(1)
+new_id = itertools.count(1).__next__
 _TAIL = struct.Struct("<BQBd")  # a `Call`'s id and timeout, as protobuf encodes them
 _ID_TAG, _TIMEOUT_TAG = 1 << 3 | 1, 3 << 3 | 1
 
@@ -49,27 +49,37 @@ def _operation(plan: Plan, handles: tuple[tuple[Operand, int], ...]) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _whole_call(plan: Plan, handles: tuple[tuple[Operand, int], ...], size: int) -> bytes:
+def whole_header(plan: Plan, handles: tuple[tuple[Operand, int], ...], size: int) -> bytes:
     """A header but for its tail."""
     return header_field(_operation(plan, handles) + pb.Call(size=size).SerializeToString() + bytes(_TAIL.size))[
         : -_TAIL.size
     ]
 
 
+def tail_of(call_id: int, deadline: float) -> bytes:
+    timeout = 0.0 if deadline == math.inf else max(deadline - time.monotonic(), 1e-9)
+    return _TAIL.pack(_ID_TAG, call_id, _TIMEOUT_TAG, timeout)
+
+
+def check_answer(data: Buffer, size: int) -> None:
+    if len(data) != size:
+        raise NormdError(f"the server answered with {len(data)} bytes, not {size}")
+
+
 class PieceFlight:
     __slots__ = ("_parts", "_slot", "_staged", "attempts", "id", "index", "owner", "piece", "sent")
 
     def __init__(self, owner: Owner, piece: Piece, index: int, attempts: int = 0) -> None:
-        self.id, self.owner, self.piece, self.index, self.attempts = next(_IDS), owner, piece, index, attempts
+        self.id, self.owner, self.piece, self.index, self.attempts = new_id(), owner, piece, index, attempts
         self.sent = False
         self._parts: list[Buffer] = []
         self._slot: tuple[Staging, Region, int] | None = None
         self._staged: dict[Operand, int] | None = None
 
-    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> None:
+    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> bool:
         owner, piece, host = self.owner, self.piece, self.owner.host
         if host is None:
-            return
+            return False
         owner.bind(fingerprint)
         plan = host.plan
         places = self._place(host, kept, frames) if owner.stages else None
@@ -81,8 +91,7 @@ class PieceFlight:
             elif not (places and operand in places):
                 payload.append(values := as_bytes(host.read(operand, piece)))
                 size += len(values)
-        timeout = 0.0 if owner.deadline == math.inf else max(owner.deadline - time.monotonic(), 1e-9)
-        tail = _TAIL.pack(_ID_TAG, self.id, _TIMEOUT_TAG, timeout)
+        tail = tail_of(self.id, owner.deadline)
         if places or piece.stop - piece.start < plan.size:
             placements = [
                 pb.Placement(name=operand.name, handle=region.number, offset=offset)
@@ -96,9 +105,10 @@ class PieceFlight:
             )
             header = header_field(_operation(plan, tuple(handles)) + rest.SerializeToString() + tail)
         else:
-            header = _whole_call(plan, tuple(handles), size) + tail
+            header = whole_header(plan, tuple(handles), size) + tail
         self.sent = True
-        frames.append(Frame(header, size, payload))
+        frames.append((header, size, payload))
+        return True
 
     def _place(self, host: HostCall, kept: Kept, frames: list[Frame]) -> dict[Operand, tuple[Region, int]]:
         """Where the piece's large operands lie in shared memory.
@@ -127,10 +137,10 @@ class PieceFlight:
             kept.share(region, frames)
         return places
 
-    def receive(self, result: pb.Result, payload: list[Buffer]) -> None:
+    def receive(self, payload: list[Buffer], last: bool) -> None:
         # Nothing is written until all has arrived, so that a piece can be sent again even if `out` is x.
         self._parts += payload
-        if not result.last:
+        if not last:
             return
         if (host := self.owner.host) is not None:
             self.owner.land(
@@ -147,8 +157,7 @@ class PieceFlight:
                 count = declared.size if operand.role is Role.ROW_SUM else self.piece.size_of(operand)
                 parts[operand] = part = np.frombuffer(data, NUMPY[declared.dtype], count, position)
                 position += part.nbytes
-        if position != len(data):
-            raise NormdError(f"the server answered with {len(data)} bytes, not {position}")
+        check_answer(data, position)
         return parts
 
     def fail(self, error: NormdError) -> None:

@@ -4,14 +4,18 @@ gRPC works in a child only if no thread was inside it at the fork. So every conn
 until the fork is over. Each side then connects again when it next needs to.
 """
 
+import glob
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Protocol
 
 _PATIENCE_SECONDS = 10
+_SHUTDOWN_SECONDS = 1
 
 
 class _Inherited(Protocol):
@@ -41,9 +45,24 @@ def in_grpc(interrupt: Callable[[], None]) -> Iterator[None]:
 
 def _before() -> None:
     _gate.acquire()
-    for thread, interrupt in list(_inside.items()):
+    threads = dict(_inside)
+    _inside.clear()
+    for thread, interrupt in threads.items():
         interrupt()
         thread.join(_PATIENCE_SECONDS)
+    # gRPC then shuts down in the background, under locks that a child would find taken. If the program has channels of
+    # its own, it never does.
+    stop = time.monotonic() + _SHUTDOWN_SECONDS
+    while threads and _has_grpc_threads() and time.monotonic() < stop:
+        time.sleep(0.001)
+
+
+def _has_grpc_threads() -> bool:
+    for name in glob.glob("/proc/self/task/*/comm"):
+        with suppress(OSError):  # it has just ended
+            if Path(name).read_bytes().startswith((b"grpc_", b"event_engine", b"lifeguard")):
+                return True
+    return False
 
 
 def _in_child() -> None:

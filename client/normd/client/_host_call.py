@@ -7,7 +7,7 @@ import numpy as np
 
 from normd.client._arrays import Tensor, is_on_host, library_of, like, new_array, to_numpy
 from normd.client._handles import Handle
-from normd.client._transport import Request, named_outputs
+from normd.client._transport import Request, extras_of
 from normd.wire.dtypes import Array, name_of
 from normd.wire.errors import InvalidArgumentError, NormdError
 from normd.wire.ops import Operand
@@ -60,7 +60,7 @@ class HostCall:
             outputs = outputs | self._totals.result()
         x, out = self._request.inputs["x"], self._request.out
         if out is None:
-            return named_outputs(self.plan, {operand.name: like(x, array) for operand, array in outputs.items()})
+            return extras_of(self.plan) | {operand.name: like(x, array) for operand, array in outputs.items()}
         if not is_on_host(out):
             out[...] = like(out, *outputs.values())
         return {"y": out}

@@ -32,18 +32,15 @@ class Kept:
         if self._bytes + array.nbytes > HANDLE_BYTES or len(self._known) >= HANDLES // 2:
             return False
         put = pb.Put(handle=handle.number, **type_fields(TensorType(array.shape, name_of(array.dtype))))
-        frames.append(
-            Frame(
-                header_field(pb.Call(size=array.nbytes, put=put).SerializeToString()), array.nbytes, [as_bytes(array)]
-            )
-        )
+        header = header_field(pb.Call(size=array.nbytes, put=put).SerializeToString())
+        frames.append((header, array.nbytes, [as_bytes(array)]))
         self._watch(handle, array.nbytes)
         return True
 
     def share(self, region: Region, frames: list[Frame]) -> None:
         if region.number not in self._known:
             share = pb.Share(handle=region.number, ticket=ticket_for(region, self._target))
-            frames.append(Frame(header_field(pb.Call(share=share).SerializeToString()), 0, []))
+            frames.append((header_field(pb.Call(share=share).SerializeToString()), 0, []))
             self._watch(region, 0)
 
     def take_released(self) -> list[int]:

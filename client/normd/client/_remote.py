@@ -23,6 +23,7 @@ from normd.client._forks import in_grpc, inherited
 from normd.client._host_call import HostCall
 from normd.client._remote_call import RemoteCall
 from normd.client._shared import Region
+from normd.client._small_call import NoRoom, SmallCall, small_call
 from normd.client._transport import Info, Request, Transport
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
@@ -30,6 +31,7 @@ from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, Normd
 from normd.wire.messages import SERVICE
 
 _INFO_SECONDS = 10
+_KEPT_BLOCK_BYTES = 24 << 20
 
 
 class Remote(Transport):
@@ -59,14 +61,24 @@ class Remote(Transport):
         return type(self)(tuple(Endpoint(endpoint.target, None, tls) for endpoint in self._endpoints), self._timeout)
 
     def run(self, request: Request) -> dict[str, Any]:
+        deadline = math.inf if self._timeout is None else time.monotonic() + self._timeout
+        ended = threading.Lock()
+        ended.acquire()
+        if small := small_call(request, deadline):
+            try:
+                self._send(small, ended.release)
+                if not _wait(ended, deadline):
+                    raise self._late()
+            finally:
+                small.is_wanted = False
+            if not small.error:
+                return small.outputs()
         host = HostCall(request)
         if host.plan.size:
-            ended = threading.Lock()
-            ended.acquire()
-            call = self._call(host, ended.release)
+            call = RemoteCall(self._fleet or self._connect(), host, deadline, ended.release)
             try:
-                call.start(host)
-                if not ended.acquire(timeout=-1 if self._timeout is None else max(call.deadline - time.monotonic(), 0)):
+                _start(call, host, small)
+                if not _wait(ended, deadline):
                     call.end(self._late())
             except BaseException as interruption:
                 call.end(interruption)
@@ -76,23 +88,31 @@ class Remote(Transport):
         return host.result()
 
     async def run_async(self, request: Request) -> dict[str, Any]:
+        deadline = math.inf if self._timeout is None else time.monotonic() + self._timeout
+        loop, waker = asyncio.get_running_loop(), self._waker
+        if waker is None or waker.loop is not loop:
+            waker = self._waker = _Waker(loop)
+        if small := small_call(request, deadline):
+            ended: asyncio.Future[bool] = asyncio.Future(loop=loop)
+            try:
+                self._send(small, partial(waker.wake, ended))
+                if not await (_by(ended, deadline) if self._timeout else ended):
+                    raise self._late()
+            finally:
+                small.is_wanted = False
+            if not small.error:
+                return small.outputs()
         host = HostCall(request)
         if host.plan.size:
-            loop, waker = asyncio.get_running_loop(), self._waker
-            if waker is None or waker.loop is not loop:
-                waker = self._waker = _Waker(loop)
-            ended = loop.create_future()
-            call = self._call(host, partial(waker.wake, ended))
-            timer = self._timeout and loop.call_later(self._timeout, lambda: call.end(self._late()))
+            ended = asyncio.Future(loop=loop)
+            call = RemoteCall(self._fleet or self._connect(), host, deadline, partial(waker.wake, ended))
             try:
-                call.start(host)
-                await ended
+                _start(call, host, small)
+                if not await (_by(ended, deadline) if self._timeout else ended):
+                    call.end(self._late())
             except BaseException as interruption:
                 call.end(interruption)
                 raise
-            finally:
-                if timer:
-                    timer.cancel()
             if call.error:
                 raise call.error
         return host.result()
@@ -136,15 +156,18 @@ class Remote(Transport):
         except grpc.RpcError as failure:
             return endpoint.translated(failure)
 
-    def _call(self, host: HostCall, ended: Callable[[], None]) -> RemoteCall:
-        fleet = self._fleet
-        if fleet is None:
-            with self._lock:
-                if self._fleet is None:
-                    self._fleet = Fleet(self._endpoints)
-                    self._close = weakref.finalize(self, self._fleet.close)
-                fleet = self._fleet
-        return RemoteCall(fleet, host, math.inf if self._timeout is None else time.monotonic() + self._timeout, ended)
+    def _connect(self) -> Fleet:
+        with self._lock:
+            if self._fleet is None:
+                # Once glibc has freed a block this large, it keeps the memory of messages for the next ones.
+                np.empty(_KEPT_BLOCK_BYTES, np.uint8)
+                self._fleet = Fleet(self._endpoints)
+                self._close = weakref.finalize(self, self._fleet.close)
+            return self._fleet
+
+    def _send(self, small: SmallCall, ended: Callable[[], None]) -> None:
+        small.ended = ended
+        (self._fleet or self._connect()).quick().send(small)
 
     def _late(self) -> DeadlineExceededError:
         return DeadlineExceededError(
@@ -152,23 +175,46 @@ class Remote(Transport):
         )
 
 
+def _start(call: RemoteCall, host: HostCall, attempt: SmallCall | None) -> None:
+    if attempt is None or isinstance(attempt.error, NoRoom):
+        call.start(host)
+    else:
+        call.start(host, attempt.error, attempt.sent)
+
+
+def _wait(ended: "threading.Lock", deadline: float) -> bool:
+    """False if the deadline comes first."""
+    return ended.acquire(timeout=-1 if deadline == math.inf else max(deadline - time.monotonic(), 0))
+
+
+async def _by(ended: asyncio.Future[bool], deadline: float) -> bool:
+    timer = ended.get_loop().call_later(deadline - time.monotonic(), _complete, ended, False)
+    try:
+        return await ended
+    finally:
+        timer.cancel()
+
+
+def _complete(ended: asyncio.Future[bool], in_time: bool) -> None:
+    if not ended.done():
+        ended.set_result(in_time)
+
+
 class _Waker:
     """Completes an event loop's futures from other threads, with one wake-up for all that end together."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._ready: deque[asyncio.Future[None]] = deque()
+        self._ready: deque[asyncio.Future[bool]] = deque()
         self._scheduled = False
 
-    def wake(self, future: asyncio.Future[None]) -> None:
+    def wake(self, future: asyncio.Future[bool]) -> None:
         self._ready.append(future)
         if not self._scheduled and not self.loop.is_closed():
             self._scheduled = True
-            self.loop.call_soon_threadsafe(self._complete)
+            self.loop.call_soon_threadsafe(self._complete_all)
 
-    def _complete(self) -> None:
+    def _complete_all(self) -> None:
         self._scheduled = False
         while self._ready:
-            future = self._ready.popleft()
-            if not future.done():
-                future.set_result(None)
+            _complete(self._ready.popleft(), True)

@@ -19,7 +19,7 @@ from normd.wire.ops import Operand, Role
 from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
 from normd.wire.spans import is_plain
 
-_SMALL_BYTES = 128 << 10  # of x; a larger call goes on connections of its own, so that small ones need not wait for it
+SMALL_BYTES = 128 << 10  # of x; a larger call goes on connections of its own, so that small ones need not wait for it
 _WINDOW, _WINDOW_BYTES = 12, 64 << 20
 _SHARED_PIECE_BYTES = 16 << 20
 _PATIENCE = {UnavailableError: 3.5, OverloadedError: 30.0}  # seconds of retrying without any success
@@ -41,13 +41,15 @@ class RemoteCall:
         self._was_heard = False
         self._fingerprint: str | None = None
         self._pieces: Iterator[Piece] | None = None
-        self._is_small = host.arrays["x"].nbytes <= _SMALL_BYTES
+        self._is_small = host.arrays["x"].nbytes <= SMALL_BYTES
 
-    def start(self, host: HostCall) -> None:
+    def start(self, host: HostCall, failure: NormdError | None = None, sent: bool = False) -> None:
+        """`failure` is how an earlier attempt at a small call ended, which may have been `sent`."""
         plan = host.plan
         if self._is_small:
-            self._started = 1
-            self._send(PieceFlight(self, whole(plan), 0))
+            self._started, flight = 1, PieceFlight(self, whole(plan), 0)
+            flight.sent = sent
+            self.lose(flight, failure) if failure else self._send(flight)
             return
         piece_bytes = PIECE_BYTES
         if self._fleet.shares_memory:
@@ -149,5 +151,4 @@ class RemoteCall:
                 if self._is_small
                 else self._fleet.bulk(self._fingerprint, flight.index > 0, 1 if self.shared else BULK_STREAMS)
             )
-            if not stream.send(flight):
-                self.lose(flight, stream.error or UnavailableError("the stream has ended"))
+            stream.send(flight)

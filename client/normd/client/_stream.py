@@ -17,11 +17,11 @@ from normd.wire.errors import NormdError, UnavailableError
 from normd.wire.framing import Buffer, Deframer, Frame, pack, unpack
 from normd.wire.messages import CROWDED, FINGERPRINT, SERVICE, read_error
 
-_MESSAGE_BYTES = (
-    512 << 10
-)  # of small calls in one message: enough to share its cost, few enough that both ends stay busy
+# Of small calls in one message: enough to share its cost, few enough that both ends stay busy.
+_MESSAGE_BYTES = 512 << 10
 _SHORT_BYTES = 64 << 10
 _MAKE_WAY_SECONDS = 1
+_NUDGE_SECONDS = 0.5
 _DIALS = 8  # in search of the front end with the fewest streams
 
 
@@ -30,10 +30,10 @@ class Flight(Protocol):
 
     id: int
 
-    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> None:
-        """Adds the frames that send it."""
+    def write(self, kept: Kept, fingerprint: str | None, frames: list[Frame]) -> bool:
+        """Adds the frames that send it. False if it is not to be sent after all."""
 
-    def receive(self, result: pb.Result, payload: list[Buffer]) -> None:
+    def receive(self, payload: list[Buffer], last: bool) -> None:
         """Takes one whole part of its answer."""
 
     def fail(self, error: NormdError) -> None: ...
@@ -50,37 +50,31 @@ class Stream:
         self._payload: list[Buffer] = []
         self.flights: dict[int, Flight] = {}
         self.error: NormdError | None = None  # why it has ended
-        self.draining = False
+        self.takes_calls = True  # not once it drains, or has ended
         self.fingerprint: str | None = None  # the server's, once it has accepted the stream
         self.reader = threading.Thread(target=self._run, name="normd-stream", daemon=True)
         self.reader.start()
 
-    @property
-    def takes_calls(self) -> bool:
-        return not (self.error or self.draining)
-
-    def send(self, flight: Flight) -> bool:
-        """False if the stream has ended."""
-        with self._lock:
-            if self.error:
-                return False
-            self.flights[flight.id] = flight
+    def send(self, flight: Flight) -> None:
+        self.flights[flight.id] = flight
         self._outbox.put(flight)
-        return True
+        if self.error and self.flights.pop(flight.id, None):  # `close` may have missed it
+            flight.fail(self.error)
 
     def close(self, error: NormdError) -> None:
         with self._lock:
-            self.error = self.error or error
-            flights, self.flights, rpc = self.flights, {}, self._rpc
+            self.error, self.takes_calls = self.error or error, False
+            rpc = self._rpc
         self._wake()
         if rpc:
             rpc.cancel()
-        for flight in list(flights.values()):
-            flight.fail(self.error)
+        for number in list(self.flights):
+            if flight := self.flights.pop(number, None):  # whoever takes a flight out ends it
+                flight.fail(self.error)
 
     def _make_way(self) -> None:
         """Closes the stream for a fork. Pieces that are not answered soon are sent again after it."""
-        self.draining, stop = True, time.monotonic() + _MAKE_WAY_SECONDS
+        self.takes_calls, stop = False, time.monotonic() + _MAKE_WAY_SECONDS
         while self.flights and time.monotonic() < stop:
             time.sleep(0.001)
         self.close(UnavailableError("the connection was closed for a fork"))
@@ -134,8 +128,13 @@ class Stream:
         outbox, kept = self._outbox, self._kept
         try:
             while not self.error:
-                flight, size = outbox.get(), 0
+                try:
+                    flight = outbox.get(timeout=_NUDGE_SECONDS if self.flights else None)
+                except queue.Empty:
+                    yield b""  # Traefik reports that it has lost the server only when the next message comes
+                    continue
                 frames: list[Frame] = []
+                size = 0
                 if released := kept.take_released():
                     yield pb.StreamRequest(release=released).SerializeToString()
                 while True:
@@ -152,16 +151,14 @@ class Stream:
             self.close(self._explained(failure))
 
     def _write(self, flight: Flight, frames: list[Frame]) -> int:
-        count = len(frames)
         try:
-            flight.write(self._kept, self.fingerprint, frames)
+            if flight.write(self._kept, self.fingerprint, frames):
+                return frames[-1][1] + 256
+            self.flights.pop(flight.id, None)
         except NormdError as error:
             if self.flights.pop(flight.id, None):
                 flight.fail(error)
-        if len(frames) == count:
-            self.flights.pop(flight.id, None)
-            return 0
-        return frames[-1].size + 256
+        return 0
 
     def _read_if_short(self, raw: bytes) -> bytes:
         """gRPC's own thread calls this as a deserializer.
@@ -178,15 +175,18 @@ class Stream:
 
     def _read(self, raw: bytes) -> None:
         message, data = unpack(pb.StreamResponse, raw)
-        self.draining |= message.draining
-        chunks = self._deframer.feed(list(message.results), data)
-        for index, (result, chunk, _, fault) in enumerate(chunks, 1):
+        if message.draining:
+            self.takes_calls = False
+        chunks = self._deframer.feed(message.results[:], data)
+        unfinished, payload = self._deframer.open, self._payload
+        for result, chunk, _, fault in chunks:
             if fault:
                 raise NormdError(f"the server's answer is malformed: {fault}")
-            self._payload.append(chunk)
-            if index < len(chunks) or not self._deframer.expecting:
-                payload, self._payload = self._payload, []
+            payload.append(chunk)
+            if result is not unfinished:
                 self._deliver(result, payload)
+                payload = []
+        self._payload = payload
 
     def _explained(self, failure: Exception) -> NormdError:
         if isinstance(failure, NormdError):
@@ -196,13 +196,14 @@ class Stream:
         return NormdError(f"the stream to {self._target} failed: {failure!r}")
 
     def _deliver(self, result: pb.Result, payload: list[Buffer]) -> None:
-        flight = self.flights.get(result.id)
+        last = result.last
+        flight = self.flights.pop(result.id, None) if last else self.flights.get(result.id)
         if flight is None:
             return
         if result.HasField("error"):
-            self.flights.pop(result.id, None)
             flight.fail(read_error(result.error))
-        else:
-            flight.receive(result, payload)
-            if result.last:
-                self.flights.pop(result.id, None)
+            return
+        try:
+            flight.receive(payload, last)
+        except Exception as failure:
+            flight.fail(self._explained(failure))

@@ -38,11 +38,9 @@ def _plan(
     return plan_call(op, inputs, dict(zip(OPS[op].parameters, parameters, strict=True)), output_dtype)
 
 
-def named_outputs(plan: Plan, outputs: dict[str, Tensor]) -> dict[str, Any]:
-    """The outputs, with what else the op's result is built from."""
-    if plan.op.kind == "channel_stats":
-        outputs["count"] = plan.units * plan.problem.inner
-    return outputs
+def extras_of(plan: Plan) -> dict[str, Any]:
+    """What the op's result is built from, besides its outputs."""
+    return {"count": plan.units * plan.problem.inner} if plan.op.kind == "channel_stats" else {}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Protobuf reads and writes the headers. The `data` field is joined and sliced by 
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -19,14 +19,8 @@ _NOTHING = memoryview(b"")
 
 Buffer: TypeAlias = bytes | memoryview
 M = TypeVar("M", bound=Message)
-
-
-class Frame(NamedTuple):
-    """A call or a result, ready to be sent."""
-
-    header: bytes  # from `header_field`
-    size: int
-    payload: Sequence[Buffer]
+# A call or a result, ready to be sent: its `header_field`, the size of its payload, and that payload.
+Frame: TypeAlias = tuple[bytes, int, Sequence[Buffer]]
 
 
 def header_field(header: bytes) -> bytes:
@@ -39,25 +33,25 @@ def pack(frames: Iterable[Frame]) -> Iterator[bytes]:
     headers: list[bytes] = []
     data: list[Buffer] = []
     used = size = 0
-    for frame in frames:
-        length = len(frame.header) + frame.size
+    for header, payload_bytes, payload in frames:
+        length = len(header) + payload_bytes
         if used and used + length > _FILL:
             yield _message(headers, data, size)
             headers, data, used, size = [], [], 0, 0
         if length > _FILL:
-            yield from _spread(frame)
+            yield from _spread(header, payload)
         else:
-            headers.append(frame.header)
-            data += frame.payload
+            headers.append(header)
+            data += payload
             used += length
-            size += frame.size
+            size += payload_bytes
     if used:
         yield _message(headers, data, size)
 
 
-def _spread(frame: Frame) -> Iterator[bytes]:
-    headers, step = [frame.header], MESSAGE_BYTES // 2
-    for buffer in frame.payload:
+def _spread(header: bytes, payload: Sequence[Buffer]) -> Iterator[bytes]:
+    headers, step = [header], MESSAGE_BYTES // 2
+    for buffer in payload:
         for start in range(0, len(buffer), step):
             chunk = memoryview(buffer)[start : start + step]
             yield _message(headers, [chunk], len(chunk))
@@ -65,7 +59,8 @@ def _spread(frame: Frame) -> Iterator[bytes]:
 
 
 def _message(headers: list[bytes], data: list[Buffer], size: int) -> bytes:
-    return b"".join([*headers, _prefix(_DATA_TAG, size), *data])
+    """The data comes first, so that the reader finds it without walking over the headers."""
+    return b"".join([_prefix(_DATA_TAG, size), *data, *headers])
 
 
 def _prefix(tag: int, length: int) -> bytes:
@@ -84,7 +79,7 @@ def parse(kind: type[M], raw: bytes) -> M:
 
 
 def unpack(kind: type[M], raw: bytes) -> tuple[M, memoryview]:
-    """A message's other fields, and its `data`: a view of `raw` if it comes last. Any legal encoding is accepted."""
+    """A message's other fields, and its `data`: a view of `raw` if it is there once. Any legal encoding is accepted."""
     position = 0
     with suppress(IndexError):
         while True:
@@ -92,9 +87,13 @@ def unpack(kind: type[M], raw: bytes) -> tuple[M, memoryview]:
             tag, position = _varint(raw, position)
             if tag & 7 == _BYTES:
                 length, position = _varint(raw, position)
-                if tag == _DATA_TAG and position + length == len(raw):
-                    return parse(kind, raw[:start]), memoryview(raw)[position:]
-                position += length
+                stop = position + length
+                if tag == _DATA_TAG:
+                    message = parse(kind, raw[:start] + raw[stop:])
+                    if stop > len(raw) or message.HasField("data"):
+                        break
+                    return message, memoryview(raw)[position:stop]
+                position = stop
             elif tag & 7 == _VARINT:
                 position = _varint(raw, position)[1]
             else:
@@ -128,13 +127,8 @@ class Deframer(Generic[H]):
     """Gives each payload byte of a stream to the header that declared it."""
 
     def __init__(self) -> None:
-        self._open: H | None = None
+        self.open: H | None = None  # the header whose payload is under way
         self._missing = 0
-
-    @property
-    def expecting(self) -> bool:
-        """Whether a payload is under way."""
-        return self._open is not None
 
     def feed(self, headers: Sequence[H], data: memoryview) -> list[tuple[H, memoryview, bool, str | None]]:
         """A message's chunks, each as (header, bytes, whether they are its first, what is wrong with the payload)."""
@@ -142,16 +136,16 @@ class Deframer(Generic[H]):
         if not headers:
             if not data:
                 return chunks
-            if self._open is None:
+            if self.open is None:
                 raise InvalidArgumentError(f"a message carries {len(data)} bytes that no call declared")
-            header, self._missing = self._open, self._missing - len(data)
+            header, self._missing = self.open, self._missing - len(data)
             if self._missing <= 0:
-                self._open = None
+                self.open = None
             return [(header, data, False, _too_long(header, -self._missing) if self._missing < 0 else None)]
 
-        if self._open is not None:
-            chunks.append((self._open, _NOTHING, False, _too_short(self._open, self._missing)))
-            self._open = None
+        if self.open is not None:
+            chunks.append((self.open, _NOTHING, False, _too_short(self.open, self._missing)))
+            self.open = None
         sizes = [header.size for header in headers]
         missing = sum(sizes) - len(data)
         if not 0 <= missing <= sizes[-1]:
@@ -163,12 +157,12 @@ class Deframer(Generic[H]):
             chunks.append((header, data[start : start + size], True, None))
             start += size
         if missing:
-            self._open, self._missing = headers[-1], missing
+            self.open, self._missing = headers[-1], missing
         return chunks
 
     def fault_at_end(self) -> str | None:
         """What is wrong if the stream ends here."""
-        return None if self._open is None else _too_short(self._open, self._missing)
+        return None if self.open is None else _too_short(self.open, self._missing)
 
 
 def _too_short(header: _Sized, missing: int) -> str:

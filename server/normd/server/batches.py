@@ -13,6 +13,7 @@ from normd.wire.errors import DeadlineExceededError, NormdError
 from normd.wire.framing import Buffer, Frame
 from normd.wire.ops import Operand
 
+_BRIEF_BYTES = 256 << 10
 EXPIRED = DeadlineExceededError("the call's time ran out before it was computed")
 
 
@@ -73,6 +74,8 @@ class Batch:
 
         engine.row.cells[board.INFLIGHT] += self.count
         engine.ask(finish, link.RUN, tables, touched)
+        if self.count == 1 and touched <= _BRIEF_BYTES:
+            engine.stay_awake()
 
     def _frames(self, position: int, started: float, error: NormdError | None) -> list[Frame]:
         arena, row, seconds = self._engine.arena, self._engine.row, time.monotonic() - self._arrived

@@ -21,14 +21,13 @@ from normd.server import board, link
 from normd.server.arena import address_of, leased_part
 from normd.server.children import EngineOrders, EngineReport, exit_with_supervisor, join_supervisor
 from normd.server.regions import Regions
-from normd.server.settings import usable_cores
+from normd.server.settings import spin_seconds, usable_cores
 from normd.wire.errors import NormdError, UnavailableError
 from normd.wire.plans import Problem
 
 log = logging.getLogger("normd")
 
 _HEAVY_BYTES = 1 << 20  # more than this runs on another thread, so that small calls need not wait for it
-_SPIN_SECONDS = 0.001  # after work, since waking a sleeping core takes longer than a launch
 
 
 class _Peer:
@@ -66,8 +65,8 @@ class Engine:
         poll = select.poll()
         for descriptor in self._peers:
             poll.register(descriptor, select.POLLIN)
-        spin = _SPIN_SECONDS if usable_cores() >= 4 else 0.0
-        spin_until = 0.0
+        spin, spin_until = spin_seconds(), 0.0
+        threading.Thread(target=self._watch_device, daemon=True).start()
         while True:
             self._row.cells[board.HEARTBEATS] += 1
             light: list[_Batch] = []
@@ -85,6 +84,17 @@ class Engine:
             if light:
                 self._run(light, may_compile=False)
                 spin_until = time.monotonic() + spin
+
+    def _watch_device(self) -> None:
+        """Asking for its memory also finds a lost context, before a call does."""
+        cells = self._row.cells
+        while True:
+            try:
+                cells[board.DEVICE_USED], cells[board.DEVICE_TOTAL] = self._backend.memory()
+            except RuntimeError:
+                log.exception("the device does not answer")
+                os._exit(1)
+            time.sleep(1)
 
     def _handle(self, light: list[_Batch], peer: _Peer, verb: int, ticket: int, *arguments: Any) -> None:
         if verb == link.RUN:

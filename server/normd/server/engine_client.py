@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import mmap
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from normd.server import board, link
 from normd.server.arena import own_part
 from normd.server.children import EngineReport, FrontEndOrders
+from normd.server.settings import spin_seconds
 from normd.wire.errors import NormdError
 
 Answered = Callable[[Any, NormdError | None], None]
@@ -22,6 +24,7 @@ class EngineClient(asyncio.Protocol):
         self.own = own_part(orders.index)
         self.rows = board.open_board(orders.board)
         self.row = board.Row(self.rows, orders.index)
+        self._loop, self._spin_seconds, self._spin_until = asyncio.get_running_loop(), spin_seconds(), 0.0
         self._decoder = link.Decoder()
         self._tickets = itertools.count(1)
         self._waiting: dict[int, Answered] = {}
@@ -43,6 +46,18 @@ class EngineClient(asyncio.Protocol):
         ticket = next(self._tickets)
         self._waiting[ticket] = answered
         self._write(link.encode(verb, ticket, *arguments))
+
+    def stay_awake(self) -> None:
+        """Keeps the event loop polling for a moment, for an answer and then the caller's next call."""
+        spinning, self._spin_until = self._spin_until, time.monotonic() + self._spin_seconds
+        if self._spin_seconds and not spinning:
+            self._spin()
+
+    def _spin(self) -> None:
+        if time.monotonic() < self._spin_until:
+            self._loop.call_soon(self._spin)
+        else:
+            self._spin_until = 0.0
 
     async def take_own(self, size: int) -> int:
         """A range of this front end's part."""

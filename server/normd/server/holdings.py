@@ -1,11 +1,11 @@
 """What one stream has asked the server to keep: weights, and regions of shared memory."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from normd.server import board, link
 from normd.server.engine_client import EngineClient
-from normd.server.recipes import Recipe, stream_recipe
+from normd.server.recipes import Recipe, plan_of, span_of, stream_recipe
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import ITEMSIZE, TensorType
 from normd.wire.errors import InvalidArgumentError
@@ -30,17 +30,20 @@ class Holdings:
         self._tensors: dict[int, tuple[TensorType, bytes]] = {}
         self._regions: dict[int, _Region] = {}
         self._bytes = 0
-        self._recipes: dict[bytes, Recipe] = {}
+        self._recipes: dict[Hashable, Recipe] = {}
 
     def recipe(self, call: pb.Call) -> Recipe:
-        operation = call.operation.SerializeToString()
+        key: Hashable
+        key = operation = call.operation.SerializeToString()
         if call.HasField("span") or call.placements:
-            return stream_recipe(call, operation, self._tensors)
-        recipe = self._recipes.get(operation)
+            # Spans that differ only in where they lie share a recipe.
+            span = span_of(call, plan_of(operation))
+            key = (operation, span.units, span.problem, span.first_channel, *(each.name for each in call.placements))
+        recipe = self._recipes.get(key)
         if recipe is None:
             if len(self._recipes) == _MOST_RECIPES:
                 self._recipes.clear()
-            recipe = self._recipes[operation] = stream_recipe(call, operation, self._tensors)
+            recipe = self._recipes[key] = stream_recipe(call, operation, self._tensors)
         return recipe
 
     def check_put(self, call: pb.Call) -> TensorType:

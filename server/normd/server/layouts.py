@@ -10,6 +10,8 @@ from normd.wire.ops import Operand, Slot
 from normd.wire.pieces import Piece
 from normd.wire.plans import Plan
 
+_NO_ADDRESSES = [0] * len(Slot)
+
 
 class Wholes:
     """An area with some of a call's whole inputs. One that must be broadcast has a second place, spelt out."""
@@ -85,7 +87,7 @@ class Layout:
 
     def job(self, common: int, own: int, shared: Mapping[Operand, int] | None) -> bytes:
         """Takes the device's addresses of the two areas, and of the shared operands."""
-        addresses = [0] * len(Slot)
+        addresses = _NO_ADDRESSES.copy()
         for slot, offset in self._own:
             addresses[slot] = own + offset
         for slot, offset in self._common:

@@ -113,9 +113,12 @@ def check_fit(recipe: Recipe, size: int) -> None:
         )
 
 
+def span_of(call: pb.Call, plan: Plan) -> Piece:
+    return pieces.span(plan, call.span.start, call.span.stop) if call.HasField("span") else pieces.whole(plan)
+
+
 def stream_recipe(call: pb.Call, operation: bytes, handles: Mapping[int, tuple[TensorType, bytes]]) -> Recipe:
     plan = plan_of(operation)
-    span = pieces.span(plan, call.span.start, call.span.stop) if call.HasField("span") else pieces.whole(plan)
     placeable = {operand.name: operand for operand in (*plan.inputs, *plan.outputs) if operand.role is Role.VALUES}
     names = [placement.name for placement in call.placements]
     if len(placeable.keys() & names) != len(names):
@@ -141,4 +144,4 @@ def stream_recipe(call: pb.Call, operation: bytes, handles: Mapping[int, tuple[T
             if order and order[-1].is_cut and not operand.is_cut:
                 raise InvalidArgumentError(f"{operand.name} comes after {order[-1].name}; list it, and send it, first")
             order.append(operand)
-    return Recipe(plan, span, order, kept, shared)
+    return Recipe(plan, span_of(call, plan), order, kept, shared)

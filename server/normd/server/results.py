@@ -27,7 +27,7 @@ class ResultHeader:
         self._start = header_field(result.SerializeToString() + _ID_FIELD)[: -_ID.size]
 
     def frame(self, call_id: int, payload: list[Buffer]) -> Frame:
-        return Frame(self._start + _ID.pack(call_id), self.size, payload)
+        return self._start + _ID.pack(call_id), self.size, payload
 
 
 def failure(call_id: int, error: NormdError) -> Frame:

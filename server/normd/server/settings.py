@@ -50,6 +50,11 @@ def usable_cores() -> int:
     return math.ceil(min(len(os.sched_getaffinity(0)), _cgroup_limit("cpu.max")))
 
 
+def spin_seconds() -> float:
+    """How long a process polls after a small call, since waking a sleeping core takes longer than the call."""
+    return 0.001 if usable_cores() >= 4 else 0.0
+
+
 def usable_memory() -> int:
     return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _cgroup_limit("memory.max")))
 

@@ -82,11 +82,12 @@ async def compute(engine: EngineClient, plan: Plan, values: Mapping[str, bytes],
     def answered(frames: list[Frame]) -> None:
         if answer.done():
             return
-        (result,) = pb.StreamResponse.FromString(frames[0].header).results
+        header, _, parts = frames[0]
+        (result,) = pb.StreamResponse.FromString(header).results
         if result.HasField("error"):
             answer.set_exception(read_error(result.error))
         else:
-            outputs = zip(plan.outputs.items(), frames[0].payload, strict=True)
+            outputs = zip(plan.outputs.items(), parts, strict=True)
             answer.set_result({operand.name: tensor.view(data).copy() for (operand, tensor), data in outputs})
 
     left, payload = context.time_remaining(), memoryview(b"".join(values[operand.name] for operand in plan.inputs))
