@@ -13,7 +13,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/no
 INFERENCE_FOLDER := server/normd/server/inference
 INFERENCE := .venv-protoc/bin/python -m grpc_tools.protoc -I$(INFERENCE_FOLDER) inference.proto
 
-.PHONY: demo test lint format stubs check-stubs check-kernels check-deployment pins sanitize
+.PHONY: demo test lint format stubs check-stubs check-kernels check-deployment check-installs pins sanitize
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-$(DEVICE)
@@ -47,6 +47,9 @@ check-kernels: $(VENV)/extra-$(if $(CUDA),$(DEVICE),cuda13)
 
 check-deployment: $(VENV)/extra-test
 	$(BIN)/pytest -q tests/deploy/check_systems.py
+
+check-installs: $(VENV)/extra-test
+	$(BIN)/pytest -q tests/check_installs.py
 
 # The versions that go into the images.
 pins: $(VENV)/extra-lint

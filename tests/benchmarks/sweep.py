@@ -76,7 +76,7 @@ def interfaces(stack, device):
         return lambda op, arguments: getattr(client, op)(**arguments)
 
     found = {name: through(stack.enter_context(client)) for name, client in clients.items()}
-    return found | {"AsyncClient": lambda *call: runner.run(through(later)(*call))}
+    return found | {"AsyncClient": lambda *call: runner.get_loop().run_until_complete(through(later)(*call))}
 
 
 def main():
