@@ -3,7 +3,6 @@
 make check-installs
 """
 
-import json
 import subprocess
 import sys
 import tomllib
@@ -33,14 +32,14 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_base_install_is_thin_and_the_server_extra_runs_the_demo(run, tmp_path, source):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"
     if source == "wheel":
         subprocess.run(
             [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
         )
         url = next(tmp_path.glob("*.whl")).as_uri()
     run("pip", "install", f"normd @ {url}")
-    assert not HEAVY & {package["name"] for package in json.loads(run("pip", "list", "-qq", "--format=json"))}
+    assert not HEAVY & {line.partition("==")[0] for line in run("pip", "freeze").splitlines()}
     assert "'server' extra" in run("normd", "serve", check=False)
     run("pip", "install", f"normd[server] @ {url}")
     run("normd", "demo")
@@ -53,5 +52,5 @@ def test_the_oldest_declared_versions_pass_the_tests(run):
         *project["dependencies"],
         *(each for name in ("server", "chart", "dask", "metrics") for each in extras[name]),
     ]
-    run("pip", "install", f"{ROOT}[test]", *(each.replace(">=", "==") for each in declared if ">=" in each))
+    run("pip", "install", "-q", f"{ROOT}[test]", *(each.replace(">=", "==") for each in declared if ">=" in each))
     run("pytest", "-q", "-x", cwd=ROOT)

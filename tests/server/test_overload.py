@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from normd.client import Client, InvalidArgumentError
-from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES
+from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES, STREAMS
 from normd.v1.normd_pb2_grpc import NormServiceStub
 from tests import reference as ref
 from tests.server.stubs import chunked, compute, header
@@ -60,6 +60,18 @@ def test_eight_pieces_that_each_need_most_of_the_arena_all_finish(server):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, range(8))) == [[[-1] * 21, [1] * 21]] * 8
     eventually(lambda: is_idle(server))
+
+
+@pytest.mark.parametrize("method", ["normd.v1.NormService/Stream", "inference.GRPCInferenceService/ModelStreamInfer"])
+def test_streams_past_the_limit_are_refused(server, method):
+    feed = queue.SimpleQueue()
+    with grpc.insecure_channel(server.addresses[1]) as channel:
+        calls = [channel.stream_stream(f"/{method}")(iter(feed.get, None)) for _ in range(STREAMS + 1)]
+        eventually(lambda: any(call.done() for call in calls))
+        for _ in calls:
+            feed.put(None)
+        assert {call.code() for call in calls} == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+        assert any(f"{STREAMS} streams" in call.details() for call in calls)
 
 
 def test_too_many_channels_are_refused(remote):

@@ -19,7 +19,7 @@ from normd.server.children import EngineReport, FrontEndOrders, exit_with_superv
 from normd.server.engine_client import EngineClient
 from normd.server.inference import service as inference
 from normd.server.service import Service
-from normd.server.settings import DRAIN_SECONDS
+from normd.server.settings import DRAIN_SECONDS, RPCS
 from normd.wire.messages import SERVICE, TRANSPORT_OPTIONS
 
 _OPTIONS = [
@@ -36,7 +36,7 @@ async def _serve(line: Connection, orders: FrontEndOrders, report: EngineReport)
     access = Access(orders.access)
 
     server, service, healthy = (
-        grpc.aio.server(options=_OPTIONS),
+        grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=RPCS),
         Service(engine, report, access),
         health.aio.HealthServicer(),
     )

@@ -16,7 +16,8 @@ BATCH_BYTES = 8 * MiB  # the most that a call may take of a front end's own part
 
 MESSAGE_CALLS = 16_384
 OPERATION_BYTES = 8192  # of its header; the largest valid one takes a third of that
-STREAMS = 128  # on one front end
+STREAMS = 128  # of each protocol, on one front end
+RPCS = 1024  # of any kind, likewise
 STREAM_BYTES = 16 * MiB  # of calls and answers, beyond which a stream is not read
 QUEUED_BYTES = 64 * MiB  # that may wait for a front end's own part
 KEPT_BYTES = 512 * MiB  # of handles, on all of a front end's streams

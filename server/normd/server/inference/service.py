@@ -13,18 +13,18 @@ from normd.server.engine_client import EngineClient
 from normd.server.inference import models
 from normd.server.inference.models import MESSAGES
 from normd.server.session import UNREAD
-from normd.server.settings import STALL_SECONDS
+from normd.server.settings import STALL_SECONDS, STREAM_BYTES, STREAMS
 from normd.server.unary import abort, compute, refusals_counted
-from normd.wire.errors import NormdError
+from normd.wire.errors import NormdError, OverloadedError
 from normd.wire.framing import parse
 
 NAME = f"inference.{models.SERVICE.name}"
-_IN_FLIGHT = 16  # calls of one stream
+_IN_FLIGHT = 64  # calls of one stream; a large one counts as several
 
 
 class InferenceService:
     def __init__(self, engine: EngineClient, access: Access, is_ready: Callable[[], bool]) -> None:
-        self._engine, self._access = engine, access
+        self._engine, self._access, self._streams = engine, access, 0
         self._descriptions: dict[str, Callable[[Any], dict[str, Any]]] = {
             "ServerLive": lambda _: {"yes": True},
             "ServerReady": lambda _: {"yes": is_ready()},
@@ -84,23 +84,33 @@ class InferenceService:
 
     async def _infer_stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
         """Several calls are computed at once, and they are answered in order."""
-        answers: asyncio.Queue[asyncio.Task[bytes] | NormdError | None] = asyncio.Queue(_IN_FLIGHT)
+        answers: asyncio.Queue[tuple[asyncio.Task[bytes], int] | NormdError | None] = asyncio.Queue()
+        room = asyncio.Semaphore(_IN_FLIGHT)
+        if self._streams >= STREAMS:
+            await abort(context, OverloadedError(f"this front end has {STREAMS} streams, which is the limit"))
 
         async def receive() -> None:
             try:
                 async for raw in requests:
-                    await answers.put(asyncio.create_task(self._stream_answer(self._read(raw, context), context)))
+                    for _ in range(weight := 1 + len(raw) * _IN_FLIGHT // STREAM_BYTES):
+                        await room.acquire()
+                    answer = asyncio.create_task(self._stream_answer(self._read(raw, context), context))
+                    await answers.put((answer, weight))
                 await answers.put(None)
             except NormdError as error:
                 await answers.put(error)
 
         receiving = asyncio.create_task(receive())
+        self._streams += 1
         try:
             while answer := await answers.get():
                 if isinstance(answer, NormdError):
                     await abort(context, answer)
-                await asyncio.wait_for(context.write(await answer), STALL_SECONDS)
+                await asyncio.wait_for(context.write(await answer[0]), STALL_SECONDS)
+                for _ in range(answer[1]):
+                    room.release()
         except TimeoutError:
             await abort(context, UNREAD)
         finally:
+            self._streams -= 1
             receiving.cancel()
