@@ -20,7 +20,7 @@ from normd.cli.load import plan_for
 from normd.cli.processes import ServerProcess
 from normd.client import Client, UnavailableError
 from normd.v1 import normd_pb2 as pb
-from normd.wire.dtypes import NUMPY
+from normd.wire.dtypes import numpy_dtype
 from normd.wire.ops import OPS
 from tests.reference import normal, same_bits
 from tests.server.stubs import header
@@ -42,7 +42,7 @@ def known_calls(client):
     for seed, (op, shape) in enumerate((op, shape) for op in OPS for shape in SHAPES):
         plan = plan_for(op, shape, "float32")
         inputs = {
-            operand.name: abs(normal(size, NUMPY[dtype], seed + operand.slot))
+            operand.name: abs(normal(size, numpy_dtype(dtype), seed + operand.slot))
             for operand, (size, dtype) in plan.inputs.items()
         }
         calls.append((op, inputs, plan.parameters, outputs_of(client, op, inputs, plan.parameters)))

@@ -38,6 +38,18 @@ def test_imports_run_one_way():
                     assert node.module.split(".")[1] in allowed, f"{name} imports {node.module}"
 
 
+def test_the_client_imports_nothing_slow():
+    script = "import sys, normd.client; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "normd.client" in loaded
+    assert not {"ml_dtypes", "numba", "prometheus_client", "rich", "torch"} & set(loaded)
+
+
+def test_bfloat16_may_be_named_before_its_library_is_imported():
+    script = "from normd.client import Client; assert Client.local('cpu').empty(3, 'bfloat16').nbytes == 6"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_wheel_has_every_file(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     (wheel,) = tmp_path.iterdir()

@@ -25,7 +25,7 @@ from normd.cli.load import plan_for
 from normd.cli.processes import ServerProcess
 from normd.client import AsyncClient, Client
 from normd.server.settings import usable_cores
-from normd.wire.dtypes import ITEMSIZE, NUMPY
+from normd.wire.dtypes import ITEMSIZE, numpy_dtype
 from normd.wire.ops import OPS, Axes
 
 
@@ -46,7 +46,7 @@ def drawn(draw, op, dtype, size):
 
 def arguments_for(plan, strided):
     def values(shape, dtype, step=1):
-        pattern = np.random.default_rng(0).uniform(1, 100, 10_007).astype(NUMPY[dtype])
+        pattern = np.random.default_rng(0).uniform(1, 100, 10_007).astype(numpy_dtype(dtype))
         return np.resize(pattern, (*shape[:-1], shape[-1] * step))[..., ::step]
 
     return {

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from normd.cli.load import plan_for
 from normd.v1 import normd_pb2 as pb
-from normd.wire.dtypes import NUMPY
+from normd.wire.dtypes import numpy_dtype
 from normd.wire.ops import OPS
 from tests import reference as ref
 from tests.reference import normal, same_bits
@@ -22,7 +22,7 @@ from tests.server.stubs import chunked, compute, converse, header
 def test_a_request_with_only_its_tensors_has_the_python_defaults(stub, remote, op):
     plan = plan_for(op, (6, 8), "float32")
     inputs = {
-        operand.name: abs(normal(shape, NUMPY[dtype], operand.slot)) / 100
+        operand.name: abs(normal(shape, numpy_dtype(dtype), operand.slot)) / 100
         for operand, (shape, dtype) in plan.inputs.items()
     }
     parameters = {"groups": 2} if op == "group_norm" else {}

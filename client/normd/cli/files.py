@@ -15,11 +15,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from normd.wire.dtypes import NUMPY, Array, TensorType
+from normd.wire.dtypes import DTYPES, Array, TensorType, numpy_dtype
 from normd.wire.errors import InvalidArgumentError
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_CODES = dict(zip(("F16", "BF16", "F32", "F64", "I8", "U8", "I32"), NUMPY, strict=True))  # safetensors' dtypes
+_CODES = dict(zip(("F16", "BF16", "F32", "F64", "I8", "U8", "I32"), DTYPES, strict=True))  # safetensors' dtypes
 _LENGTH = struct.Struct("<Q")
 _DAMAGE = (ValueError, EOFError, KeyError, TypeError, struct.error, zipfile.BadZipFile, zlib.error)
 
@@ -85,7 +85,7 @@ def read_tensor(argument: str) -> Array:
 
 def _map_npy(path: Path) -> Array:
     array: Array = np.lib.format.open_memmap(path, "r")  # which refuses Python objects
-    return array.view(NUMPY["bfloat16"]) if array.dtype == np.dtype("V2") else array  # as NumPy saves bfloat16
+    return array.view(numpy_dtype("bfloat16")) if array.dtype == np.dtype("V2") else array  # as NumPy saves bfloat16
 
 
 def _safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -139,7 +139,11 @@ def writing(path: Path, tensors: Mapping[str, TensorType]) -> Iterator[dict[str,
                             else file
                         )
                         if suffix != ".safetensors":
-                            header = {"descr": NUMPY[tensor.dtype].str, "fortran_order": False, "shape": tensor.shape}
+                            header = {
+                                "descr": numpy_dtype(tensor.dtype).str,
+                                "fortran_order": False,
+                                "shape": tensor.shape,
+                            }
                             np.lib.format.write_array_header_1_0(sink, header)
                         if name == first:
                             yield {first: sink, **spools}

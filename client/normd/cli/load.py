@@ -21,7 +21,7 @@ import numpy as np
 
 from normd.cli.answers import error_of
 from normd.client import AsyncClient, Client
-from normd.wire.dtypes import FLOATS, NUMPY, Array, TensorType
+from normd.wire.dtypes import FLOATS, Array, TensorType, numpy_dtype
 from normd.wire.errors import NormdError, OverloadedError
 from normd.wire.ops import Axes, Role
 from normd.wire.plans import Plan, op_named, plan_call
@@ -77,7 +77,7 @@ class _Kind:
         for operand, (shape, dtype) in plan.inputs.items():
             values = generator.standard_normal(shape, np.float32)
             values = abs(values) + 1 if operand.name == "var" else values if dtype in FLOATS else abs(values) * 20
-            self._inputs[operand.name] = values.astype(NUMPY[dtype], copy=False)
+            self._inputs[operand.name] = values.astype(numpy_dtype(dtype), copy=False)
         x = self._inputs["x"]
         self.input_bytes = x.nbytes
         self._rows = (
@@ -100,7 +100,7 @@ class _Kind:
             arguments |= self._prepared
             if "out" in inspect.signature(method).parameters and self.input_bytes > 1 << 20:
                 shape, dtype = next(iter(plan.outputs.values()))
-                arguments["out"] = await client.empty(shape, NUMPY[dtype])
+                arguments["out"] = await client.empty(shape, numpy_dtype(dtype))
         return partial(method, **arguments)
 
     async def _prepare(self, client: AsyncClient, is_cut: bool, values: Array) -> Any:
@@ -128,7 +128,7 @@ class _Kind:
             operand.name: self._inputs[operand.name][self._rows if operand.is_cut else slice(None)]
             for operand in plan.inputs
         }
-        main_dtype = NUMPY[next(iter(plan.outputs.values())).dtype]
+        main_dtype = numpy_dtype(next(iter(plan.outputs.values())).dtype)
         tolerance = max(float(np.spacing(main_dtype.type(1))), 1e-4)
         for result in self._samples:
             tally.checked += 1

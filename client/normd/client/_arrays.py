@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from normd.wire.dtypes import ITEMSIZE, NUMPY, Array, address_of
+from normd.wire.dtypes import ITEMSIZE, Array, address_of, name_of, numpy_dtype
 from normd.wire.errors import InvalidArgumentError
 
 Tensor: TypeAlias = Any  # whatever `np.asarray` or DLPack takes, a torch tensor or a CuPy array
@@ -48,7 +48,7 @@ def to_numpy(name: str, value: Tensor) -> Array:
             return np.asarray(value.get())
         refuse_gradient(name, value, library)
         if value.dtype is library.bfloat16:
-            return np.asarray(value.detach().view(library.int16).numpy(force=True)).view(NUMPY["bfloat16"])
+            return np.asarray(value.detach().view(library.int16).numpy(force=True)).view(numpy_dtype("bfloat16"))
         return np.asarray(value.numpy(force=True))
     except InvalidArgumentError:
         raise
@@ -64,7 +64,7 @@ def like(model: Tensor, array: Array) -> Tensor:
     if library.__name__ == "cupy":
         with model.device:
             return library.asarray(array)
-    if array.dtype == NUMPY["bfloat16"]:
+    if name_of(array.dtype) == "bfloat16":
         return library.from_numpy(array.view(np.int16)).view(library.bfloat16).to(model.device)
     return library.from_numpy(array).to(model.device)
 
@@ -73,6 +73,6 @@ def new_array(shape: tuple[int, ...], dtype: str) -> Array:
     """A large one starts on a cache line, so that no vector that a kernel stores to it is split across two."""
     size = math.prod(shape) * ITEMSIZE[dtype]
     if size < 32 << 10:
-        return np.empty(shape, NUMPY[dtype])
+        return np.empty(shape, numpy_dtype(dtype))
     memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, NUMPY[dtype], memory, -address_of(memory) % 64)
+    return np.ndarray(shape, numpy_dtype(dtype), memory, -address_of(memory) % 64)

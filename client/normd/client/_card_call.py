@@ -11,7 +11,7 @@ from normd.client._card_libraries import Library, library_for
 from normd.client._handles import Handle
 from normd.client._host_call import check_out_shape, overlap_error
 from normd.client._transport import Request, extras_of
-from normd.wire.dtypes import NUMPY, name_of
+from normd.wire.dtypes import DTYPES, name_of
 from normd.wire.errors import InvalidArgumentError
 from normd.wire.ops import Operand, Role, Slot
 from normd.wire.plans import Plan
@@ -106,7 +106,7 @@ def run_on_card(backend: Any, request: Request) -> dict[str, Any] | None:
 def _uploaded(name: str, value: Any, x: Tensor, library: Library, card: int) -> Tensor:
     if type(value) is not Handle:
         array = to_numpy(name, value)
-        if name_of(array.dtype) not in NUMPY:
+        if name_of(array.dtype) not in DTYPES:
             raise InvalidArgumentError(f"{name} has dtype {array.dtype}; it must be a float")
         return like(x, array.astype(array.dtype.newbyteorder("="), order="C"))
     key = (library.module, card)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from normd.client._arrays import Tensor, refuse_gradient
-from normd.wire.dtypes import NUMPY, name_of
+from normd.wire.dtypes import DTYPES, name_of, numpy_dtype
 
 
 class Library(ABC):
@@ -40,7 +40,7 @@ class _Torch(Library):
         super().__init__(module)
         self._tensor = tensor = module.Tensor
         self.address, self.contiguous, self.empty_like = tensor.data_ptr, tensor.contiguous, module.empty_like
-        self.dtypes = {name: getattr(module, name) for name in NUMPY}
+        self.dtypes = {name: getattr(module, name) for name in DTYPES}
         # What torch's own compiled code calls. `torch.cuda.current_stream` takes a sixth of our host time.
         self.stream = lambda card: module._C._cuda_getCurrentRawStream(card)
 
@@ -65,7 +65,7 @@ class _Torch(Library):
 class _CuPy(Library):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.address, self.dtypes = attrgetter("data.ptr"), NUMPY
+        self.address, self.dtypes = attrgetter("data.ptr"), {name: numpy_dtype(name) for name in DTYPES}
         self.contiguous = lambda tensor: tensor if tensor.flags.c_contiguous else tensor.copy(order="C")
         self.empty_like = lambda tensor: self.empty(tensor, tensor.shape, tensor.dtype)
         self.stream = lambda card: module.cuda.get_current_stream(card).ptr

@@ -14,7 +14,7 @@ from normd.client._host_call import HostCall
 from normd.client._kept import Kept
 from normd.client._shared import Region, Staging
 from normd.v1 import normd_pb2 as pb
-from normd.wire.dtypes import ITEMSIZE, NUMPY, Array, as_bytes
+from normd.wire.dtypes import ITEMSIZE, Array, as_bytes, numpy_dtype
 from normd.wire.errors import NormdError
 from normd.wire.framing import Buffer, Frame, header_field
 from normd.wire.messages import write_operation
@@ -155,7 +155,7 @@ class PieceFlight:
                 parts[operand] = self.piece.part(operand).view(self._slot[1], self._staged[operand])
             elif operand not in self.owner.shared:
                 count = declared.size if operand.role is Role.ROW_SUM else self.piece.size_of(operand)
-                parts[operand] = part = np.frombuffer(data, NUMPY[declared.dtype], count, position)
+                parts[operand] = part = np.frombuffer(data, numpy_dtype(declared.dtype), count, position)
                 position += part.nbytes
         check_answer(data, position)
         return parts

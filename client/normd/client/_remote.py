@@ -118,7 +118,7 @@ class Remote(Transport):
         return host.result()
 
     def empty(self, shape: Any, dtype: Any) -> Array:
-        model = np.broadcast_to(np.empty((), dtype), shape)
+        model = np.broadcast_to(super().empty((), dtype), shape)
         if (
             not (self._endpoints[0].is_unix and hasattr(os, "memfd_create"))
             or not model.nbytes

@@ -14,7 +14,7 @@ from normd.client._handles import Handle
 from normd.client._kept import Kept
 from normd.client._remote_call import SMALL_BYTES
 from normd.client._transport import Request, extras_of
-from normd.wire.dtypes import NUMPY, name_of
+from normd.wire.dtypes import name_of, numpy_dtype
 from normd.wire.errors import NormdError
 from normd.wire.framing import Buffer, Frame
 from normd.wire.pieces import PIECE_BYTES
@@ -51,7 +51,7 @@ def _form(
         return None
     outputs, offset = [], 0
     for operand, tensor in plan.outputs.items():
-        outputs.append((operand.name, tensor.shape, NUMPY[tensor.dtype], offset))
+        outputs.append((operand.name, tensor.shape, numpy_dtype(tensor.dtype), offset))
         offset += tensor.nbytes
     return _Form(whole_header(plan, handles, size), tuple(sent), size, tuple(outputs), offset, extras_of(plan))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normd.client._arrays import Tensor
-from normd.wire.dtypes import Array, TensorType
+from normd.wire.dtypes import Array, TensorType, numpy_dtype
 from normd.wire.ops import OPS
 from normd.wire.plans import Plan, plan_call
 
@@ -65,7 +65,7 @@ class Transport(ABC):
         return self
 
     def empty(self, shape: Any, dtype: Any) -> Array:
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_dtype(dtype) if isinstance(dtype, str) else dtype)
 
     @abstractmethod
     def info(self) -> Info: ...

@@ -13,7 +13,7 @@ from normd.client._arrays import to_numpy
 from normd.client._clients import Client
 from normd.client._handles import Handle
 from normd.client._transport import Request
-from normd.wire.dtypes import NUMPY, Array, name_of
+from normd.wire.dtypes import Array, name_of, numpy_dtype
 from normd.wire.errors import InvalidArgumentError, UnavailableError
 from normd.wire.ops import OPS, Axes, Operand, Role
 from normd.wire.plans import Plan
@@ -61,7 +61,7 @@ class DaskClient(Methods[Any, LayerNormForward, RmsNormForward, LayerNormBackwar
             return _merged(answers.to_delayed().ravel())
         outputs = {}
         for operand, (shape, dtype) in plan.outputs.items():
-            meta = np.empty((0,) * x.ndim, NUMPY[dtype])
+            meta = np.empty((0,) * x.ndim, numpy_dtype(dtype))
             if operand.role is Role.VALUES:
                 outputs[operand.name] = answers.map_blocks(_part, operand.name, x.ndim, meta=meta)
             elif operand.role is Role.PER_ROW:
@@ -69,7 +69,7 @@ class DaskClient(Methods[Any, LayerNormForward, RmsNormForward, LayerNormBackwar
                 outputs[operand.name] = rows[(..., *[0] * len(whole_axes))]
             else:
                 parts = [dask.delayed(_widened)(answer, operand.name) for answer in answers.to_delayed().ravel()]
-                outputs[operand.name] = da.from_delayed(_merged(parts), shape, float).astype(NUMPY[dtype])
+                outputs[operand.name] = da.from_delayed(_merged(parts), shape, float).astype(numpy_dtype(dtype))
         return result(**outputs)
 
     def _sum_calls(self, requests: Iterable[Request], result: Callable[..., Any]) -> Any:

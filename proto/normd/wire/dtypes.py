@@ -1,27 +1,33 @@
 """The dtypes that normd takes. They go by name everywhere but at the edges."""
 
 import ctypes
+import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32")
-
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in FLOATS + INTEGERS
-}
-ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
-_NAMES = {dtype: name for name, dtype in NUMPY.items()}
+DTYPES = FLOATS + INTEGERS
+ITEMSIZE = {name: 2 if name == "bfloat16" else np.dtype(name).itemsize for name in DTYPES}
 
 
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # it can take half a second, and most programs have no use for it
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+@functools.lru_cache  # `dtype.name` takes microseconds, which a small call cannot spare
 def name_of(dtype: np.dtype[Any]) -> str:
-    # `dtype.name` takes microseconds, which a small call cannot spare.
-    return _NAMES.get(dtype) or dtype.name
+    return dtype.name
 
 
 def statistic_dtype(dtype: str) -> str:
@@ -43,7 +49,7 @@ class TensorType(NamedTuple):
 
     def view(self, buffer: Any, offset: int = 0) -> Array:
         """The bytes of `buffer` from `offset` on, as an array of this type."""
-        return np.ndarray(self.shape, NUMPY[self.dtype], buffer, offset)
+        return np.ndarray(self.shape, numpy_dtype(self.dtype), buffer, offset)
 
 
 def address_of(array: Array) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from normd.v1 import normd_pb2 as pb
-from normd.wire.dtypes import NUMPY, TensorType
+from normd.wire.dtypes import DTYPES, TensorType
 from normd.wire.errors import BY_STATUS, InvalidArgumentError, NormdError
 from normd.wire.framing import MESSAGE_BYTES
 from normd.wire.ops import Operand, Slot
@@ -30,7 +30,7 @@ TRANSPORT_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-_DTYPES = {pb.DataType.Value(f"DATA_TYPE_{name.upper()}"): name for name in NUMPY}
+_DTYPES = {pb.DataType.Value(f"DATA_TYPE_{name.upper()}"): name for name in DTYPES}
 _LAYOUTS = {pb.LAYOUT_NCHW: "nchw", pb.LAYOUT_NHWC: "nhwc"}
 _STATUSES = {code.value[0]: code.name for code in grpc.StatusCode}
 

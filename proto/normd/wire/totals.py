@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from normd.wire.dtypes import NUMPY, Array
+from normd.wire.dtypes import Array, numpy_dtype
 from normd.wire.ops import Operand, Role
 from normd.wire.pieces import Piece
 from normd.wire.plans import Plan
@@ -57,15 +57,15 @@ class Totals:
 
 
 def _rounded(total: Array, dtype: str) -> Array:
-    if total.dtype == NUMPY[dtype]:
+    if total.dtype == numpy_dtype(dtype):
         return total
     with np.errstate(over="ignore"):
-        return total.astype(NUMPY[dtype])
+        return total.astype(numpy_dtype(dtype))
 
 
 def empty_outputs(plan: Plan) -> dict[Operand, Array]:
     """The outputs of a call whose x has no values: sums are 0, and statistics are NaN."""
     return {
-        operand: np.full(tensor.shape, 0 if operand.role is Role.ROW_SUM else np.nan, NUMPY[tensor.dtype])
+        operand: np.full(tensor.shape, 0 if operand.role is Role.ROW_SUM else np.nan, numpy_dtype(tensor.dtype))
         for operand, tensor in plan.outputs.items()
     }

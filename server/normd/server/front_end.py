@@ -20,6 +20,7 @@ from normd.server.engine_client import EngineClient
 from normd.server.inference import service as inference
 from normd.server.service import Service
 from normd.server.settings import DRAIN_SECONDS, RPCS
+from normd.wire.dtypes import numpy_dtype
 from normd.wire.messages import SERVICE, TRANSPORT_OPTIONS
 
 _OPTIONS = [
@@ -96,6 +97,7 @@ async def _watch(engine: EngineClient, service: Service) -> None:
 
 
 def main() -> None:
+    numpy_dtype("bfloat16")  # loaded now, so that no call waits for it
     line, orders = join_supervisor()
     try:
         report = line.recv()

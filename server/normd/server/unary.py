@@ -16,7 +16,7 @@ from normd.server.engine_client import EngineClient
 from normd.server.recipes import Recipe
 from normd.server.session import check_room
 from normd.v1 import normd_pb2 as pb
-from normd.wire.dtypes import INTEGERS, NUMPY, Array
+from normd.wire.dtypes import INTEGERS, Array, numpy_dtype
 from normd.wire.errors import InvalidArgumentError, NormdError
 from normd.wire.framing import MESSAGE_BYTES, Frame
 from normd.wire.messages import read_error
@@ -44,7 +44,7 @@ def refusals_counted(engine: EngineClient, op: str) -> Iterator[None]:
 def typed_values(name: str, numbers: Array, dtype: str) -> bytes:
     """Numbers that a client listed, as the bytes of a dtype."""
     with np.errstate(all="ignore"):
-        values = numbers.astype(NUMPY[dtype])
+        values = numbers.astype(numpy_dtype(dtype))
     if dtype in INTEGERS and (values != numbers).any():
         raise InvalidArgumentError(f"{name} has values that {dtype} cannot hold")
     return values.tobytes()

@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from normd.server.recipes import within_limits
 from normd.server.unary import typed_values
-from normd.wire.dtypes import NUMPY, Array, TensorType, name_of
+from normd.wire.dtypes import DTYPES, Array, TensorType, name_of
 from normd.wire.errors import InvalidArgumentError
 from normd.wire.ops import OPS, Op, Operand, Role, Slot
 from normd.wire.plans import Plan, op_named, plan_call
@@ -22,7 +22,7 @@ MESSAGES: Mapping[str, Any] = message_factory.GetMessages([_FILE], descriptor_po
 (SERVICE,) = _FILE.service
 
 VERSION = "1"
-_DTYPES = dict(zip(("FP16", "BF16", "FP32", "FP64", "INT8", "UINT8", "INT32"), NUMPY, strict=True))
+_DTYPES = dict(zip(("FP16", "BF16", "FP32", "FP64", "INT8", "UINT8", "INT32"), DTYPES, strict=True))
 _DATATYPES = {name: datatype for datatype, name in _DTYPES.items()}
 _CONFIG_TYPES = {"FP32": 11, "FP64": 12}  # of Triton's DataType
 
