@@ -13,12 +13,14 @@ RUN python3 -m venv /opt/normd \
 FROM ${BASE}
 COPY --from=build /opt/normd /opt/normd
 # The server refuses this address until it is given TLS and a way to authenticate callers, or NORMD_INSECURE=1.
+# CuPy cannot be imported without a home that it may write to.
 ENV PATH=/opt/normd/bin:$PATH \
+    HOME=/var/cache/normd \
     NORMD_LISTEN=0.0.0.0:7411 \
     NORMD_METRICS=0.0.0.0:9411 \
     NORMD_CACHE_DIR=/var/cache/normd \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN useradd --uid 10001 --no-create-home normd && install -d -o normd /var/cache/normd
+RUN useradd --uid 10001 --no-create-home --home-dir /var/cache/normd normd && install -d -o normd /var/cache/normd
 USER 10001
 VOLUME /var/cache/normd
 EXPOSE 7411 9411

@@ -65,6 +65,11 @@ def eventually(condition, seconds=30):
         time.sleep(0.02)
 
 
+def is_ready(server):
+    with contextlib.suppress(OSError):
+        return bool(http_get(server, "/readyz"))
+
+
 def is_idle(server):
     return metric(server, "normd_arena_used_bytes") == metric(server, "normd_inflight_requests") == 0
 

@@ -24,10 +24,10 @@ from normd.wire.dtypes import numpy_dtype
 from normd.wire.ops import OPS
 from tests.reference import normal, same_bits
 from tests.server.stubs import header
-from tests.servers import eventually, is_idle, metric
+from tests.servers import eventually, is_idle, is_ready, metric
 
 SHAPES = [(1, 8, 33), (40, 16, 257), (300, 32, 300)]
-KILL_EVERY = 13  # seconds; faster than every 10 is a crash loop, which ends the server
+SOUND_SECONDS = 11  # from a start to the next kill; under 10 is a crash loop, which ends the server
 
 
 def outputs_of(client, op, inputs, parameters):
@@ -116,7 +116,8 @@ def soak(device, seconds):
             while time.monotonic() - began < seconds * 2 / 3:
                 draw.choice(psutil.Process(server.process.pid).children()).kill()
                 kills += 1
-                time.sleep(min(KILL_EVERY, seconds))
+                eventually(lambda kills=kills: metric(server, "normd_restarts_total") == kills and is_ready(server))
+                time.sleep(SOUND_SECONDS)
             time.sleep(max(began + seconds - time.monotonic(), 0))
         finally:
             stop.set()
