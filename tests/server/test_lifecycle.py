@@ -16,7 +16,7 @@ from normd.cli.processes import ServerProcess
 from normd.client import Client, UnavailableError
 from tests import reference as ref
 from tests.reference import normal, same_bits
-from tests.servers import children, devices, eventually, http_get, metric, refusal
+from tests.servers import children, devices, eventually, http_get, is_ready, metric, refusal
 from tests.soak import soak
 
 
@@ -59,15 +59,8 @@ def test_a_killed_process_is_replaced_and_handles_are_sent_again(device, module)
         handle = client.put(weight)
         y = client.layer_norm(x, handle)
         children(server, module)[0].kill()
-
-        def readiness():
-            try:
-                return bool(http_get(server, "/readyz"))
-            except OSError:
-                return False
-
-        eventually(lambda: not readiness())
-        eventually(readiness)
+        eventually(lambda: not is_ready(server))
+        eventually(lambda: is_ready(server))
         assert same_bits(client.layer_norm(x, handle), y)
         assert metric(server, "normd_restarts_total") == 1
         assert metric(server, "normd_requests_total", op="layer_norm", code="OK") == 2
