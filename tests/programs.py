@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
 TOOLS = ROOT / ".tools"
 DEBIAN = {"prometheus": "prometheus", "promtool": "prometheus", "buildah": "buildah"}
 CONDA = {"kube-apiserver": "kubernetes-server", "kubectl": "kubernetes-client"}  # where the package has another name

@@ -58,6 +58,11 @@ def children(server, module):
     ]
 
 
+def allocated_bytes(processes):
+    """What they hold of their own, without shared memory and files."""
+    return sum((held := process.memory_info()).rss - held.shared for process in processes)
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

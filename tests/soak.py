@@ -24,7 +24,7 @@ from normd.wire.dtypes import numpy_dtype
 from normd.wire.ops import OPS
 from tests.reference import normal, same_bits
 from tests.server.stubs import header
-from tests.servers import eventually, is_idle, is_ready, metric
+from tests.servers import allocated_bytes, eventually, is_idle, is_ready, metric
 
 SHAPES = [(1, 8, 33), (40, 16, 257), (300, 32, 300)]
 SOUND_SECONDS = 11  # from a start to the next kill; under 10 is a crash loop, which ends the server
@@ -91,9 +91,7 @@ def misbehave_until(stop, target):
 
 def footprint(server):
     family = [parent := psutil.Process(server.process.pid), *parent.children()]
-    return sum(each.num_fds() for each in family), sum(
-        each.memory_info().rss - each.memory_info().shared for each in family
-    )
+    return sum(each.num_fds() for each in family), allocated_bytes(family)
 
 
 def soak(device, seconds):

@@ -1,13 +1,12 @@
 """Runs the docs' Python examples against a real server."""
 
 import re
-from pathlib import Path
 
 import pytest
 
+from tests.programs import ROOT
 from tests.servers import metric
 
-ROOT = Path(__file__).parents[1]
 EXAMPLES = {
     f"{page.name}-{index}": code
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

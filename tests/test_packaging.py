@@ -4,9 +4,9 @@ import ast
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests.programs import ROOT
+
 MAY_IMPORT = {
     "v1": set(),
     "wire": {"v1"},

@@ -24,6 +24,7 @@ from normd.server.settings import usable_cores
 from tests import reference
 from tests.benchmarks.serving_peers import WIDTH, FlightEcho, Obvious, weight_and_bias
 from tests.benchmarks.triton_peer import PipelinedTriton, Triton, triton_server
+from tests.servers import allocated_bytes
 
 SPAWN = multiprocessing.get_context("spawn")
 LARGE = 4096  # rows in 64 MiB
@@ -152,7 +153,7 @@ class Benchmark(contextlib.ExitStack):
         ends = [[psutil.Process()], psutil.Process(server.process.pid).children()]
 
         def allocated():
-            return np.array([sum((held := each.memory_info()).rss - held.shared for each in end) for end in ends])
+            return np.array([allocated_bytes(end) for end in ends])
 
         with Client(server.address) as client, ThreadPoolExecutor(1) as pool:
             before = most = allocated()

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 from normd.client import AsyncClient, Client, DeadlineExceededError, InvalidArgumentError, UnavailableError
 from tests import reference as ref
 from tests.reference import normal, same_bits
-from tests.servers import children, eventually, is_idle, metric
+from tests.servers import allocated_bytes, children, eventually, is_idle, metric
 
 
 def test_a_result_larger_than_a_message(remote):
@@ -30,7 +30,7 @@ def test_more_than_two_gibibytes_stream_in_flat_memory(server, remote, tmp_path)
     front_ends = children(server, "front_end")
 
     def private_bytes():
-        return sum(child.memory_info().rss - child.memory_info().shared for child in front_ends)
+        return allocated_bytes(front_ends)
 
     before = private_bytes()
     tracemalloc.start()

@@ -14,10 +14,8 @@ import yaml
 
 from normd.client import TLS, Client
 from tests import reference as ref
-from tests.programs import ROOT, free_port, program, running
+from tests.programs import DEPLOY, ROOT, free_port, program, running
 from tests.servers import eventually, issue_secrets
-
-DEPLOY = ROOT / "deploy"
 
 
 def output(name, *arguments, **options):

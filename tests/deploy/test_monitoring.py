@@ -16,12 +16,11 @@ from normd.cli.processes import ServerProcess
 from normd.client import TLS, Client
 from normd.client._channels import Endpoint
 from normd.v1.normd_pb2_grpc import NormServiceStub
-from tests.programs import ROOT, free_port, program, running
+from tests.programs import DEPLOY, free_port, program, running
 from tests.reference import normal
 from tests.server.stubs import compute
 from tests.servers import eventually, fetch, issue_secrets, metric
 
-DEPLOY = ROOT / "deploy"
 PANELS = json.loads((DEPLOY / "grafana/dashboards/normd.json").read_text())["panels"]
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 

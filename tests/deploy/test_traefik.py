@@ -4,12 +4,12 @@ import os
 import shutil
 
 from normd.client import Client, NormdError
-from tests.programs import ROOT, free_port, running
+from tests.programs import DEPLOY, free_port, running
 from tests.servers import eventually, load_with_kill, metric, replicas
 
 
 def test_the_loss_of_a_replica_loses_no_call(tmp_path):
-    folder, address = shutil.copytree(ROOT / "deploy/traefik", tmp_path / "traefik"), f"127.0.0.1:{free_port()}"
+    folder, address = shutil.copytree(DEPLOY / "traefik", tmp_path / "traefik"), f"127.0.0.1:{free_port()}"
     configuration = folder / "traefik.yaml"
     configuration.write_text(configuration.read_text().replace("127.0.0.1:7411", address))
 

@@ -49,7 +49,10 @@ class RemoteCall:
         if self._is_small:
             self._started, flight = 1, PieceFlight(self, whole(plan), 0)
             flight.sent = sent
-            self.lose(flight, failure) if failure else self._send(flight)
+            if failure:
+                self.lose(flight, failure)
+            else:
+                self._send(flight)
             return
         piece_bytes = PIECE_BYTES
         if self._fleet.shares_memory:

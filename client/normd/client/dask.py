@@ -38,7 +38,7 @@ class DaskClient(Methods[Any, LayerNormForward, RmsNormForward, LayerNormBackwar
 
     def _call(self, request: Request, result: Callable[..., Any]) -> Any:
         plan, inputs = _checked(request)
-        whole_axes = _whole_axes(plan)
+        whole_axes = _whole_axes(plan, inputs["x"].ndim)
         x = _with_whole(inputs["x"], whole_axes)
         per_row = tuple((1,) if axis in whole_axes else sizes for axis, sizes in enumerate(x.chunks))
         cut = {
@@ -139,9 +139,8 @@ def _checked(request: Request) -> tuple[Plan, dict[str, Any]]:
     ), inputs
 
 
-def _whole_axes(plan: Plan) -> range:
+def _whole_axes(plan: Plan, rank: int) -> range:
     """The axes of x that no block may cut."""
-    rank = len(next(tensor.shape for operand, tensor in plan.inputs.items() if operand.name == "x"))
     if plan.op.axes is Axes.CHANNELS:
         return range(rank - 1, rank) if plan.parameters["layout"] == "nhwc" else range(1, 2)
     return range(plan.parameters.get("begin_axis", 1) % rank, rank)

@@ -135,7 +135,7 @@ class _Planner:
 
     def _last_pass(self, by_columns: bool) -> None:
         if by_columns:
-            self._over_columns("column_apply", tilings.apply_steps())
+            self._over_columns("column_apply", tilings.APPLY_STEPS)
         else:
             self._tiled_rows(self.base._replace(given=True))
 
@@ -179,7 +179,7 @@ class _Planner:
         teams = min(256 // lanes, ceil_div(rows, 4))
         tiles = ceil_div(rows, teams * steps)
         aligned = self.aligned and self.repeats * self.problem.groups * self.problem.inner % self.vector == 0
-        variant = self.base._replace(kernel=kernel, aligned=aligned, **tilings.column_settings(kernel))
+        variant = self.base._replace(kernel=kernel, aligned=aligned, **tilings.COLUMN_SETTINGS)
         geometry = {"lanes": lanes, "tiles": tiles, "extent": ceil_div(rows, tiles), "columns": columns}
         self._launch(variant, self.samples * tiles * strips, lanes * teams, **geometry)
         return tiles

@@ -5,6 +5,9 @@
 
 from typing import Any, NamedTuple
 
+APPLY_STEPS = 16  # vectors for each thread of a last pass over columns
+COLUMN_SETTINGS: dict[str, Any] = {"vectors": 4, "min_blocks": 2}
+
 
 class Card(NamedTuple):
     arch: int  # 90 for sm_90
@@ -99,15 +102,6 @@ def is_short(length: int) -> bool:
 
 def run_settings(gradient: bool, whole: bool) -> dict[str, int]:
     return {"vectors": 2 if gradient or not whole else 4, "max_threads": 512, "min_blocks": 2}
-
-
-def apply_steps() -> int:
-    """Vectors for each thread of a last pass over columns."""
-    return 16
-
-
-def column_settings(kernel: str) -> dict[str, Any]:
-    return {"vectors": 4, "min_blocks": 2}
 
 
 def column_steps(length: int, alone: bool, card: Card) -> int:
