@@ -38,17 +38,18 @@ def test_damaged_messages_are_refused_or_read_as_protobuf_reads_them(raw):
 @given(
     st.lists(
         st.integers(0, 50) | st.integers(MESSAGE_BYTES - 200, MESSAGE_BYTES + 200) | st.integers(0, 9 << 20), max_size=5
-    )
+    ),
+    st.sampled_from([MESSAGE_BYTES, 1 << 18]),
 )
-def test_frames_of_any_size_come_back(sizes):
+def test_frames_of_any_size_come_back(sizes, message_bytes):
     payloads = {index: bytes([index]) * size for index, size in enumerate(sizes)}
     frames = [
         (header_field(pb.Call(id=index, size=len(data)).SerializeToString()), len(data), [data[:7], data[7:]])
         for index, data in payloads.items()
     ]
     deframer, received = Deframer(), {}
-    for raw in pack(frames):
-        assert len(raw) <= MESSAGE_BYTES
+    for raw in pack(frames, message_bytes):
+        assert len(raw) <= message_bytes
         message, data = unpack(pb.StreamRequest, raw)
         for call, chunk, first, fault in deframer.feed(message.calls, data):
             assert (first, fault) == (call.id not in received, None)

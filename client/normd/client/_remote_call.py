@@ -134,7 +134,9 @@ class RemoteCall:
         # In place in shared memory, the piece may be half done.
         spoilt = flight.sent and host.in_place and self.shared and type(error) is not OverloadedError
         delay = min(0.01 * 2 ** min(flight.attempts, 10), 0.5) * random.uniform(0.5, 1)
-        if spoilt or self._fleet.is_closed or now + delay >= min(self._failing_since + patience, self.deadline):
+        # A piece's first failure is no sign that retrying is in vain: other streams may be slow, and yet alive.
+        until = self._failing_since + patience if flight.attempts or not patience else math.inf
+        if spoilt or self._fleet.is_closed or now + delay >= min(until, self.deadline):
             self.end(error)
         else:
             retry = PieceFlight(self, flight.piece, flight.index, flight.attempts + 1)

@@ -12,6 +12,7 @@ import grpc
 from normd.client._channels import Endpoint
 from normd.client._forks import in_grpc
 from normd.client._kept import Kept
+from normd.client._pulse import SILENT_SECONDS, Pulse
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import NormdError, UnavailableError
 from normd.wire.framing import Buffer, Deframer, Frame, pack, unpack
@@ -45,6 +46,7 @@ class Stream:
         self._outbox: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._kept = Kept(endpoint.target, weakref.WeakMethod(self._wake))
+        self._pulse = Pulse()
         self._rpc: Any = None
         self._deframer: Deframer[pb.Result] = Deframer()
         self._payload: list[Buffer] = []
@@ -54,6 +56,7 @@ class Stream:
         self.fingerprint: str | None = None  # the server's, once it has accepted the stream
         self.reader = threading.Thread(target=self._run, name="normd-stream", daemon=True)
         self.reader.start()
+        threading.Thread(target=self._watch, name="normd-pulse", daemon=True).start()
 
     def send(self, flight: Flight) -> None:
         self.flights[flight.id] = flight
@@ -65,6 +68,7 @@ class Stream:
         with self._lock:
             self.error, self.takes_calls = self.error or error, False
             rpc = self._rpc
+        self._pulse.stop()
         self._wake()
         if rpc:
             rpc.cancel()
@@ -81,6 +85,10 @@ class Stream:
 
     def _wake(self) -> None:
         self._outbox.put(None)
+
+    def _watch(self) -> None:
+        if self._pulse.falls_silent():
+            self.close(UnavailableError(f"the server at {self._target} has been silent for {SILENT_SECONDS} s"))
 
     def _run(self) -> None:
         error: NormdError = UnavailableError(f"the server at {self._target} closed the stream")
@@ -112,6 +120,7 @@ class Stream:
                 if self.error:
                     return True
             greeting = dict(rpc.initial_metadata() or ())
+            self._pulse.hear(0)
             if greeting.get(CROWDED) == "1" and choosy and not self._endpoint.is_unix:
                 given_up = True
                 return False
@@ -125,7 +134,7 @@ class Stream:
 
     def _messages(self) -> Iterator[bytes]:
         """Whatever has been queued while the last message was written goes into the next."""
-        outbox, kept = self._outbox, self._kept
+        outbox, kept, pulse, told = self._outbox, self._kept, self._pulse, 0
         try:
             while not self.error:
                 try:
@@ -135,8 +144,9 @@ class Stream:
                     continue
                 frames: list[Frame] = []
                 size = 0
-                if released := kept.take_released():
-                    yield pb.StreamRequest(release=released).SerializeToString()
+                if (released := kept.take_released()) or told != pulse.message_bytes:
+                    told = pulse.message_bytes
+                    yield pb.StreamRequest(release=released, message_bytes=told).SerializeToString()
                 while True:
                     if flight is not None:
                         size += self._write(flight, frames)
@@ -165,6 +175,8 @@ class Stream:
 
         Answering here spares a lone call the waking of the reader.
         """
+        if self._pulse.hear(len(raw)):
+            self._wake()
         if len(raw) > _SHORT_BYTES:
             return raw
         try:

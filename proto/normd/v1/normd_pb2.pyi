@@ -153,16 +153,18 @@ class Result(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., last: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("cancel", "release", "calls", "data")
+    __slots__ = ("cancel", "release", "calls", "message_bytes", "data")
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     cancel: _containers.RepeatedScalarFieldContainer[int]
     release: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Call]
+    message_bytes: int
     data: bytes
-    def __init__(self, cancel: _Optional[_Iterable[int]] = ..., release: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, cancel: _Optional[_Iterable[int]] = ..., release: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., message_bytes: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("draining", "results", "data")

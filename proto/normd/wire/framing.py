@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError, Message
 from normd.wire.errors import InvalidArgumentError
 
 MESSAGE_BYTES = 4 << 20
-_FILL = MESSAGE_BYTES - 64  # leaves room for the data field's own tag and length
 _VARINT, _BYTES = 0, 2
 _HEADERS_TAG, _DATA_TAG = 3 << 3 | _BYTES, 15 << 3 | _BYTES
 _NOTHING = memoryview(b"")
@@ -28,18 +27,19 @@ def header_field(header: bytes) -> bytes:
     return _prefix(_HEADERS_TAG, len(header)) + header
 
 
-def pack(frames: Iterable[Frame]) -> Iterator[bytes]:
+def pack(frames: Iterable[Frame], message_bytes: int = MESSAGE_BYTES) -> Iterator[bytes]:
     """Messages that carry the frames in order. Small frames share one, and a large frame takes several."""
     headers: list[bytes] = []
     data: list[Buffer] = []
     used = size = 0
+    fill = message_bytes - 64  # leaves room for the data field's own tag and length
     for header, payload_bytes, payload in frames:
         length = len(header) + payload_bytes
-        if used and used + length > _FILL:
+        if used and used + length > fill:
             yield _message(headers, data, size)
             headers, data, used, size = [], [], 0, 0
-        if length > _FILL:
-            yield from _spread(header, payload)
+        if length > fill:
+            yield from _spread(header, payload, min(fill, MESSAGE_BYTES // 2))
         else:
             headers.append(header)
             data += payload
@@ -49,8 +49,8 @@ def pack(frames: Iterable[Frame]) -> Iterator[bytes]:
         yield _message(headers, data, size)
 
 
-def _spread(header: bytes, payload: Sequence[Buffer]) -> Iterator[bytes]:
-    headers, step = [header], MESSAGE_BYTES // 2
+def _spread(header: bytes, payload: Sequence[Buffer], step: int) -> Iterator[bytes]:
+    headers = [header]
     for buffer in payload:
         for start in range(0, len(buffer), step):
             chunk = memoryview(buffer)[start : start + step]

@@ -23,11 +23,6 @@ TRANSPORT_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", MESSAGE_BYTES),
     ("grpc.http2.max_frame_size", MESSAGE_BYTES),
-    # A silent peer is given up within 15 s. gRPC's core waits out the ping timeout, whatever the keepalive's is.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 _DTYPES = {pb.DataType.Value(f"DATA_TYPE_{name.upper()}"): name for name in DTYPES}

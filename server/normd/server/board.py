@@ -34,7 +34,8 @@ REQUESTS = {(op, code): _next_cell() for op in (*OPS, UNKNOWN_OP) for code in ("
 REQUEST_SECONDS, QUEUE_SECONDS, COMPUTE_SECONDS = _histogram(_SECONDS), _histogram(_SECONDS), _histogram(_SECONDS)
 BATCH_REQUESTS = _histogram(tuple(2**power for power in range(12)))
 RECEIVED_BYTES, SENT_BYTES, HEARTBEATS = _next_cell(), _next_cell(), _next_cell()
-INFLIGHT, ARENA_BYTES, STREAMS, KEPT_BYTES, DEVICE_USED, DEVICE_TOTAL = GAUGES = [_next_cell() for _ in range(6)]
+GAUGES = [_next_cell() for _ in range(7)]
+INFLIGHT, ARENA_BYTES, WANTED_BYTES, STREAMS, KEPT_BYTES, DEVICE_USED, DEVICE_TOTAL = GAUGES
 _CELLS = _next_cell() + 16  # rows share no cache line
 
 

@@ -114,6 +114,7 @@ class Engine:
         else:
             self._regions.unshare(*arguments)
         self._row.cells[board.ARENA_BYTES] = self._leases.used
+        self._row.cells[board.WANTED_BYTES] = self._leases.wanted
 
     def _run(self, batches: list[_Batch], may_compile: bool) -> None:
         started, error = time.monotonic(), None

@@ -19,13 +19,19 @@ from normd.server.children import EngineReport, FrontEndOrders, exit_with_superv
 from normd.server.engine_client import EngineClient
 from normd.server.inference import service as inference
 from normd.server.service import Service
-from normd.server.settings import DRAIN_SECONDS, RPCS
+from normd.server.settings import DRAIN_SECONDS, RPCS, SLOW_LINK_SECONDS
 from normd.wire.dtypes import numpy_dtype
 from normd.wire.messages import SERVICE, TRANSPORT_OPTIONS
 
 _OPTIONS = [
     *TRANSPORT_OPTIONS,
     ("grpc.so_reuseport", 1),
+    # The keepalive's timeout becomes TCP_USER_TIMEOUT, with which the kernel finds a caller that has vanished. The
+    # pings' own timeout cannot be short, since on a slow link they wait behind the data.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", SLOW_LINK_SECONDS * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # lets callers' keepalive pings pass
 ]
 

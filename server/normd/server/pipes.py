@@ -12,14 +12,17 @@ from normd.server import board
 from normd.server.settings import MESSAGE_CALLS, STREAM_BYTES
 from normd.v1 import normd_pb2 as pb
 from normd.wire.errors import CancelledError, InvalidArgumentError
-from normd.wire.framing import Deframer, Frame, pack, unpack
+from normd.wire.framing import MESSAGE_BYTES, Deframer, Frame, pack, unpack
 
 _PROGRESS_BYTES = 64 << 10  # less than this does not end a stall
+_LEAST_MESSAGE_BYTES = 16 << 10
+_HEARTBEAT_SECONDS = 3
 
 
 class Inbox:
-    def __init__(self, context: Any, row: board.Row, release: Callable[[Iterable[int]], None]) -> None:
-        self._read, self._row, self._release = context.read, row, release
+    def __init__(self, context: Any, row: board.Row, obey: Callable[[pb.StreamRequest], None]) -> None:
+        """`obey` takes the fields of a message that are not part of a call."""
+        self._read, self._row, self._obey = context.read, row, obey
         self._deframer: Deframer[pb.Call] = Deframer()
         self.chunks: deque[tuple[pb.Call, memoryview, bool, str | None]] = deque()
         self.waiting_since: float | None = None  # for more of a payload
@@ -40,8 +43,7 @@ class Inbox:
         if len(message.calls) > MESSAGE_CALLS:
             raise InvalidArgumentError(f"a message begins {len(message.calls)} calls; the limit is {MESSAGE_CALLS}")
         self._cancelled = message.cancel
-        if message.release:
-            self._release(message.release)
+        self._obey(message)
         self.chunks += self._deframer.feed(list(message.calls), data)
         return True
 
@@ -84,10 +86,18 @@ class Outbox:
         self._filled, self.drained = asyncio.Event(), asyncio.Event()
         self.owed = 0  # bytes of answers that are being computed, or wait to be written
         self.waiting_since: float | None = None  # for the caller to read
+        self.is_paced, self._message_bytes, self._written_at = False, MESSAGE_BYTES, 0.0
+
+    def pace(self, message_bytes: int) -> None:
+        self.is_paced, self._message_bytes = True, min(max(message_bytes, _LEAST_MESSAGE_BYTES), MESSAGE_BYTES)
+
+    def beat(self, now: float) -> None:
+        if self.is_paced and not self.waiting_since and now - self._written_at >= _HEARTBEAT_SECONDS:
+            self.post_messages([b""])
 
     def post(self, frames: list[Frame], promised: int = 0) -> None:
         """Copies frames, and queues them. `promised` is what was added to `owed` for them."""
-        self.post_messages(list(pack(frames)), promised)
+        self.post_messages(list(pack(frames, self._message_bytes)), promised)
 
     def post_messages(self, messages: list[bytes], promised: int = 0) -> None:
         size = sum(map(len, messages))
@@ -98,7 +108,7 @@ class Outbox:
     async def send(self, frame: Frame) -> None:
         """Returns when the frame's memory has been read."""
         written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue.append((pack([frame]), 0, written))
+        self._queue.append((pack([frame], self._message_bytes), 0, written))
         self._filled.set()
         await written
 
@@ -112,7 +122,7 @@ class Outbox:
             while self._queue:
                 messages, size, written = self._queue.popleft()
                 for message in messages:
-                    self.waiting_since = time.monotonic()
+                    self.waiting_since = self._written_at = time.monotonic()
                     self._row.cells[board.SENT_BYTES] += len(message)
                     await self._write(message)
                 self.waiting_since = None

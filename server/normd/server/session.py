@@ -1,7 +1,6 @@
 """One stream: it checks each call, and hands it to a batch or an upload."""
 
 import asyncio
-import copy
 import math
 import time
 from collections.abc import Coroutine
@@ -20,6 +19,7 @@ from normd.server.settings import (
     DRAIN_SECONDS,
     KEPT_BYTES,
     QUEUED_BYTES,
+    SLOW_LINK_SECONDS,
     STALL_SECONDS,
     STREAM_BYTES,
     UPLOADS,
@@ -31,7 +31,10 @@ from normd.wire.totals import empty_outputs
 
 _BATCH_CALLS = 512
 _LAST_CALL_SECONDS = 0.25  # that a draining stream stays open for the next piece of a call
-UNREAD = DeadlineExceededError(f"no answer was read for {STALL_SECONDS} s; read the stream while writing to it")
+
+
+def unread(seconds: int) -> DeadlineExceededError:
+    return DeadlineExceededError(f"no answer was read for {seconds} s; read the stream while writing to it")
 
 
 def check_room(engine: EngineClient) -> None:
@@ -43,7 +46,7 @@ class Session:
     def __init__(self, engine: EngineClient, context: Any) -> None:
         self._engine = engine
         self._holdings = Holdings(engine)
-        self._inbox = Inbox(context, engine.row, self._holdings.release)
+        self._inbox = Inbox(context, engine.row, self._obey)
         self._outbox = Outbox(context, engine.row)
         self._batch = Batch(engine, 0.0)
         self._uploads: set[asyncio.Task[None]] = set()
@@ -72,10 +75,20 @@ class Session:
         self._spawn(self._end_when_idle())
 
     def check_progress(self, now: float) -> None:
-        if (self._outbox.waiting_since or now) < now - STALL_SECONDS:
-            self._end(copy.copy(UNREAD))
-        elif (self._inbox.waiting_since or now) < now - STALL_SECONDS:
-            self._end(DeadlineExceededError(f"a call's payload stalled for {STALL_SECONDS} s"))
+        holds_up_others = self._uploads and self._engine.rows[-1, board.WANTED_BYTES]
+        patience = SLOW_LINK_SECONDS if self._outbox.is_paced and not holds_up_others else STALL_SECONDS
+        if (self._outbox.waiting_since or now) < now - patience:
+            self._end(unread(patience))
+        elif (self._inbox.waiting_since or now) < now - patience:
+            self._end(DeadlineExceededError(f"a call's payload stalled for {patience} s"))
+        else:
+            self._outbox.beat(now)
+
+    def _obey(self, message: pb.StreamRequest) -> None:
+        if message.release:
+            self._holdings.release(message.release)
+        if message.message_bytes:
+            self._outbox.pace(message.message_bytes)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -24,6 +24,7 @@ KEPT_BYTES = 512 * MiB  # of handles, on all of a front end's streams
 UPLOADS = 2  # that one stream may hold leases for
 MAX_CHANNELS = 1 << 24
 STALL_SECONDS = 20
+SLOW_LINK_SECONDS = 600  # in its place, for a caller that has set `message_bytes` and holds up nobody
 DRAIN_SECONDS = 25
 SHARED_REGIONS = 1024
 

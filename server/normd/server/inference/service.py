@@ -12,7 +12,7 @@ from normd.server.access import Access
 from normd.server.engine_client import EngineClient
 from normd.server.inference import models
 from normd.server.inference.models import MESSAGES
-from normd.server.session import UNREAD
+from normd.server.session import unread
 from normd.server.settings import STALL_SECONDS, STREAM_BYTES, STREAMS
 from normd.server.unary import abort, compute, refusals_counted
 from normd.wire.errors import NormdError, OverloadedError
@@ -110,7 +110,7 @@ class InferenceService:
                 for _ in range(answer[1]):
                     room.release()
         except TimeoutError:
-            await abort(context, UNREAD)
+            await abort(context, unread(STALL_SECONDS))
         finally:
             self._streams -= 1
             receiving.cancel()
