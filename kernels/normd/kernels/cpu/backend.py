@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-import numba
 import numpy as np
 
 from normd.kernels.backend import JOB, Backend, Work, common_plans
 from normd.kernels.cpu.channels import channel_moments, normalize_given, normalize_groups_last
 from normd.kernels.cpu.gradient import row_gradients
+from normd.kernels.cpu.jit import FEATURES, MODEL, kernel
 from normd.kernels.cpu.operands import encode
 from normd.kernels.cpu.rows import normalize_rows, row_moments
 from normd.kernels.cpu.simd import WITNESSES
@@ -22,7 +21,6 @@ from normd.wire.plans import Problem
 
 class _Kernel(NamedTuple):
     function: Any
-    dtypes: tuple[str, ...]  # which it is compiled for
     witnesses: tuple[Any, ...]
     shape: Array
 
@@ -30,26 +28,24 @@ class _Kernel(NamedTuple):
 @lru_cache(maxsize=4096)
 def _kernel_for(problem: Problem) -> _Kernel:
     x, y, acc = problem.dtypes[Slot.X], problem.dtypes[Slot.Y], problem.arithmetic
-    function, *dtypes = {
+    choices: dict[str, tuple[Any, ...]] = {
         "normalize": (normalize_rows if problem.repeats == 1 else normalize_groups_last, x, acc),
         "gradient": (row_gradients, x, acc),
         "moments": (row_moments, x, acc),
         "channel_stats": (channel_moments, x),
         "batch_norm": (normalize_given, x, y, acc),
-    }[problem.kind]
-    return _Kernel(function, tuple(dtypes), tuple(WITNESSES[dtype] for dtype in dtypes), encode(problem))
+    }
+    function, *dtypes = choices[problem.kind]
+    return _Kernel(kernel(function, tuple(dtypes)), tuple(WITNESSES[dtype] for dtype in dtypes), encode(problem))
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    model = MODEL
     in_host_memory = True
 
-    def __init__(self) -> None:
-        self.model = llvm.get_host_cpu_name()
-        self._compiled: set[tuple[Any, tuple[str, ...]]] = set()
-
     def _features(self) -> str:
-        return f"{numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()} {numba.__version__}"
+        return FEATURES
 
     def attach(self, address: int, size: int) -> int:
         return address
@@ -65,7 +61,7 @@ class CpuBackend(Backend):
             self._run({plan.problem: b""})
 
     def schedule(self, tables: Mapping[Problem, bytes]) -> Work:
-        return Work(all(_kernel_for(problem)[:2] in self._compiled for problem in tables), partial(self._run, tables))
+        return Work(all(_kernel_for(problem).function.overloads for problem in tables), partial(self._run, tables))
 
     def compute(
         self, piece: Piece, scalar: float, inputs: Mapping[Operand, Array], outputs: Mapping[Operand, Array]
@@ -78,7 +74,6 @@ class CpuBackend(Backend):
 
     def _run(self, tables: Mapping[Problem, bytes]) -> None:
         for problem, table in tables.items():
-            kernel = _kernel_for(problem)
+            function, witnesses, shape = _kernel_for(problem)
             jobs = np.ndarray((len(table) // JOB.size, JOB.size // 8), np.int64, table)
-            kernel.function(*kernel.witnesses, jobs, kernel.shape)
-            self._compiled.add(kernel[:2])
+            function(*witnesses, jobs, shape)

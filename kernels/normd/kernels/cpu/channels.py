@@ -17,7 +17,7 @@ from normd.kernels.cpu.centring import (
     settle,
 )
 from normd.kernels.cpu.columns import column_sums, columns_for, describe, new_terms, write_columns
-from normd.kernels.cpu.jit import called, inlined, kernel
+from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.operands import (
     BIAS,
     FIRST,
@@ -85,7 +85,6 @@ def _group_moments(
     return found
 
 
-@kernel
 def channel_moments(stored: Witness, table: Array, shape: Shape) -> None:
     for job in table:
         found = _group_moments(stored, job[X], 0, job[UNITS], shape[GROUPS], shape[INNER], shape[INNER] < _LONG_RUN)
@@ -114,7 +113,6 @@ def _given(job: Job, shape: Shape, slot: int, channel: int, otherwise: float) ->
     return read_any(shape[slot], job[slot], channel) if job[slot] else otherwise
 
 
-@kernel
 def normalize_groups_last(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     repeats, groups, inner = shape[REPEATS], shape[GROUPS], shape[INNER]
     size, terms = repeats * groups * inner, new_terms(acc, groups * inner)
@@ -138,7 +136,6 @@ def normalize_groups_last(stored: Witness, acc: Witness, table: Array, shape: Sh
             write_columns(stored, stored, acc, job[X], job[Y], start, size, terms, groups * inner)
 
 
-@kernel
 def normalize_given(stored: Witness, out: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     channels, plane = shape[GROUPS], shape[INNER]
     copies = plane if plane < _LONG_RUN else 1

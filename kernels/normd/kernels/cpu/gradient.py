@@ -17,7 +17,7 @@ from normd.kernels.cpu.centring import (
     scaled_gradient,
     settle_row,
 )
-from normd.kernels.cpu.jit import called, inlined, kernel
+from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.operands import (
     FIRST,
     INNER,
@@ -96,7 +96,6 @@ def _clear(acc: Witness, address: int, length: int) -> None:
         store(acc, address, index, min(length - index, LANES), splat(acc, 0.0))
 
 
-@kernel
 def row_gradients(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     norm, width = shape[NORM], shape[INNER]
     weight_room = room_to_widen(acc, shape, WEIGHT)

@@ -1,7 +1,7 @@
 """The forward ops on contiguous rows, which stay in the cache between the passes."""
 
 from normd.kernels.cpu.centring import Centre, Span, centre_of, inverse_spread, normalized, settle_row
-from normd.kernels.cpu.jit import called, inlined, kernel
+from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.operands import (
     BIAS,
     FIRST,
@@ -105,7 +105,6 @@ def _write_row(
     return index
 
 
-@kernel
 def normalize_rows(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     norm, width = shape[NORM], shape[INNER]
     weight_room, bias_room = room_to_widen(acc, shape, WEIGHT), room_to_widen(acc, shape, BIAS)
@@ -133,7 +132,6 @@ def normalize_rows(stored: Witness, acc: Witness, table: Array, shape: Shape) ->
     keep_alive(bias_room)
 
 
-@kernel
 def row_moments(stored: Witness, acc: Witness, table: Array, shape: Shape) -> None:
     width = shape[INNER]
     for job in table:
