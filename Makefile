@@ -19,8 +19,9 @@ INFERENCE := .venv-protoc/bin/python -m grpc_tools.protoc -I$(INFERENCE_FOLDER) 
 demo: $(VENV)/extra-$(DEVICE)
 	$(BIN)/normd demo
 
+# Many tests wait out a limit, so three run at once.
 test: $(VENV)/extra-$(DEVICE) $(VENV)/extra-test
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check
