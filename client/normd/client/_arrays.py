@@ -48,7 +48,7 @@ def to_numpy(name: str, value: Tensor) -> Array:
             return np.asarray(value.get())
         refuse_gradient(name, value, library)
         if value.dtype is library.bfloat16:
-            return np.asarray(value.detach().view(library.int16).numpy(force=True)).view(numpy_dtype("bfloat16"))
+            return np.asarray(value.view(library.int16).numpy(force=True)).view(numpy_dtype("bfloat16"))
         return np.asarray(value.numpy(force=True))
     except InvalidArgumentError:
         raise
@@ -65,8 +65,10 @@ def like(model: Tensor, array: Array) -> Tensor:
         with model.device:
             return library.asarray(array)
     if name_of(array.dtype) == "bfloat16":
-        return library.from_numpy(array.view(np.int16)).view(library.bfloat16).to(model.device)
-    return library.from_numpy(array).to(model.device)
+        tensor = library.from_numpy(array.view(np.int16)).view(library.bfloat16)
+    else:
+        tensor = library.from_numpy(array)
+    return tensor if model.is_cpu else tensor.to(model.device)
 
 
 def new_array(shape: tuple[int, ...], dtype: str) -> Array:

@@ -24,7 +24,7 @@ from normd.kernels.cpu.simd import (
     total,
 )
 
-_BLOCK = 32 * LANES  # values that are summed in `acc`, in two sets of lanes
+_BLOCK = 32 * LANES  # values that are summed in `acc`
 _BATCH = 256  # blocks in one float64 sum
 
 Sums: TypeAlias = tuple[float, float, float, float, float]  # of d, d², g, g·d and |g|
@@ -130,11 +130,12 @@ def _sum_block(
 ) -> Sums:
     zero = splat(acc, 0.0)
     even = odd = (zero, zero, zero, zero, zero)
-    while index + 2 * LANES <= stop:
+    # A second set of sums hides the additions' latency, where AVX2 has the registers for it.
+    while upstream is None and size_of(acc) == 4 and index + 2 * LANES <= stop:
         even = _add_vector(stored, acc, x, upstream, frame, at, index, LANES, even)
         odd = _add_vector(stored, acc, x, upstream, frame, at, index + LANES, LANES, odd)
         index += 2 * LANES
-    if index + LANES <= stop:
+    while index + LANES <= stop:
         even = _add_vector(stored, acc, x, upstream, frame, at, index, LANES, even)
         index += LANES
     if index < stop:

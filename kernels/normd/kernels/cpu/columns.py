@@ -13,7 +13,7 @@ from normd.wire.dtypes import Array
 
 _FLOAT64 = WITNESSES["float64"]
 _ROWS = 16  # that are summed in registers
-_WRITTEN_ROWS = 4
+_WRITTEN_ROWS = 8
 _BATCH = 64 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
 
 

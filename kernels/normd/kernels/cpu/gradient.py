@@ -116,14 +116,19 @@ def row_gradients(stored: Witness, acc: Witness, table: Array, shape: Shape) -> 
                 root, outer = inverse_spread(moments, norm, eps, width)
             frame = moments.frame
             centre, factors = centre_of(acc, frame, moments.low, root, outer, eps), (root, 1.0)
-            if not (frame.scale == frame.dy_scale == frame.w_scale == 1 and (size_of(acc) == 8 or 1e-30 < root < 1e30)):
-                factors = _split_factor(acc, frame, root, outer)
             index = 0
-            while index + LANES <= width:
-                _write_vector(stored, acc, addresses, at, index, LANES, moments, centre, factors)
+            if frame.scale == frame.dy_scale == frame.w_scale == 1 and (size_of(acc) == 8 or 1e-30 < root < 1e30):
+                # With constants for the scales, the compiler drops them.
+                plain = Moments(Frame(frame.shift, 1.0, 1.0, 1.0), *moments[1:])
+                unscaled = Centre(1.0, centre.shift, centre.low, centre.gain)
+                while index + LANES <= width:
+                    _write_vector(stored, acc, addresses, at, index, LANES, plain, unscaled, factors)
+                    index += LANES
+            else:
+                factors = _split_factor(acc, frame, root, outer)
+            while index < width:
+                _write_vector(stored, acc, addresses, at, index, min(width - index, LANES), moments, centre, factors)
                 index += LANES
-            if index < width:
-                _write_vector(stored, acc, addresses, at, index, width - index, moments, centre, factors)
             if (row + 1) % _MOST_ROWS == 0 or row + 1 == rows:
                 _carry(acc, dweight, totals[0], row + 1 == rows)
                 _carry(acc, dbias, totals[1], row + 1 == rows)
