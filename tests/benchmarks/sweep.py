@@ -7,26 +7,21 @@ python -m tests.benchmarks.sweep --device cpu --seed 1 --output sweep.json
 """
 
 import argparse
-import asyncio
-import contextlib
 import itertools
 import json
 import math
 import random
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from normd.cli.load import plan_for
-from normd.cli.processes import ServerProcess
-from normd.client import AsyncClient, Client
 from normd.server.settings import usable_cores
 from normd.wire.dtypes import ITEMSIZE, numpy_dtype
 from normd.wire.ops import OPS, Axes
+from tests.benchmarks.interfaces import NAMES, interfaces
 
 
 def drawn(draw, op, dtype, size):
@@ -54,29 +49,14 @@ def arguments_for(plan, strided):
     } | plan.parameters
 
 
-def seconds(call, size):
+def seconds(call):
     """The best of a few calls. The first of a small case compiles, if it must."""
     times = []
-    for _ in range(20 if size < 1 << 20 else 4 if size < 1 << 27 else 2):
+    while len(times) < 2 or (len(times) < 20 and sum(times[1:]) < 0.15):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def interfaces(stack, device):
-    """Each is a function of an op's name and its arguments."""
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    tcp, unix = stack.enter_context(ServerProcess("--device", device, "--listen", f"unix:{folder}/normd")).addresses
-    runner, later = stack.enter_context(asyncio.Runner()), AsyncClient(tcp)
-    clients = {"Client": Client(tcp), "unix": Client(unix), "local": Client.local(device)}
-    clients["own core"] = Client.local("cpu", threads=1)
-
-    def through(client):
-        return lambda op, arguments: getattr(client, op)(**arguments)
-
-    found = {name: through(stack.enter_context(client)) for name, client in clients.items()}
-    return found | {"AsyncClient": lambda *call: runner.get_loop().run_until_complete(through(later)(*call))}
 
 
 def main():
@@ -85,27 +65,28 @@ def main():
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--powers", type=int, nargs="+", default=[10, 15, 20, 25, 30], help="of two, in bytes of x")
     parser.add_argument("--cases", type=int, default=57, help="the most at each size; an eighth as many from 128 MiB")
-    parser.add_argument("--interfaces", nargs="+", default=["Client", "AsyncClient", "unix", "local", "own core"])
+    parser.add_argument("--interfaces", nargs="+", default=NAMES, choices=NAMES)
     parser.add_argument("--output", type=Path, required=True)
     options = parser.parse_args()
     draw, results = random.Random(options.seed), []
     kinds = [(op, dtype) for op in OPS.values() for dtype in op.dtypes]
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(usable_cores()) as pool:
-        ways = {name: way for name, way in interfaces(stack, options.device).items() if name in options.interfaces}
+    with interfaces(options.device) as ways, ThreadPoolExecutor(usable_cores()) as pool:
         for size in (1 << power for power in options.powers):
             chosen = draw.sample(kinds, min(options.cases // (8 if size >= 1 << 27 else 1), len(kinds)))
             cases = [("layer_norm", (max(size >> 14, 1), min(size // 4, 4096)), "float32", False)]
             cases += [(op.name, drawn(draw, op, dtype, size), dtype, draw.random() < 0.2) for op, dtype in chosen]
             if size < 1 << 27:  # compiles side by side
                 calls = [(op, arguments_for(plan_for(op, shape, dtype), False)) for op, shape, dtype, _ in cases]
-                list(pool.map(lambda call: ways[options.interfaces[0]](*call), calls))
+                list(pool.map(lambda call: ways["Client"](*call)(), calls))
             friendly = {}
             for op, shape, dtype, strided in cases:
                 plan = plan_for(op, shape, dtype)
                 arguments = arguments_for(plan, strided)
                 moved = sum(tensor.nbytes for tensor in itertools.chain(plan.inputs.values(), plan.outputs.values()))
-                for name, way in ways.items():
-                    taken = seconds(partial(way, op, arguments), size)
+                for name in options.interfaces:
+                    if not (call := ways[name](op, arguments)):
+                        continue
+                    taken = seconds(call)
                     rate, usual = moved / taken, friendly.setdefault(name, (moved / taken, taken))
                     case = f"{op} {'x'.join(map(str, shape))} {dtype}{' strided' * strided}"
                     # Below a few pieces' worth, time is the call's own and not its bytes'.
