@@ -135,6 +135,14 @@ def test_shared_memory_does_not_cross_the_socket_and_is_unmapped(server):
         eventually(lambda: mapped_bytes() <= size)
 
 
+def test_ordinary_arrays_pass_through_shared_memory_whatever_their_rows(server):
+    with Client(server.addresses[1]) as client:
+        for shape in [(2000, 1000), (5, 600_001), (2, 5_000_000), (2000, 1000)]:
+            x, before = normal(shape), metric(server, "normd_received_bytes_total")
+            ref.check_norm(client.layer_norm(x), x)
+            assert metric(server, "normd_received_bytes_total") - before < 10_000
+
+
 def test_pickles_as_its_settings(client):
     x = normal((2, 9))
     copy, handle = pickle.loads(pickle.dumps((client, client.put(x[0]))))

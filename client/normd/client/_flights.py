@@ -126,7 +126,7 @@ class PieceFlight:
             if operand.role is Role.VALUES and operand not in places
         ]
         sizes = [-(-piece.part(operand).nbytes // 256) * 256 for operand in others]
-        if others and sum(sizes) <= Staging.SLOT_BYTES and (slot := kept.staging.take()):
+        if others and (slot := kept.staging.take(sum(sizes))):
             self._slot = (kept.staging, *slot)
             self._staged = dict(zip(others, itertools.accumulate(sizes, initial=slot[1]), strict=False))
             for operand, offset in self._staged.items():

@@ -4,7 +4,6 @@ import mmap
 import os
 import socket
 import weakref
-from collections import deque
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from normd.wire.messages import read_error, sharing_path
 from normd.wire.pieces import PIECE_BYTES
 
 _PINNING_SECONDS = 120
+_USUAL_SLOT_BYTES = 2 * PIECE_BYTES + 4096
+_STAGING_BYTES = 64 << 20  # at most, for one stream
 
 
 class Region(mmap.mmap):
@@ -72,18 +73,24 @@ class Staging:
     A slot is reused only once the server has answered for it.
     """
 
-    SLOT_BYTES = 2 * PIECE_BYTES + 4096
-    _SLOTS = 4
-
     def __init__(self) -> None:
         self._region: Region | None = None
-        self._free = deque(range(0, self._SLOTS * self.SLOT_BYTES, self.SLOT_BYTES))
+        self._slot_bytes = 0
+        self._taken: set[int] = set()
 
-    def take(self) -> tuple[Region, int] | None:
-        if not self._free:
-            return None
-        self._region = self._region or Region.create(self._SLOTS * self.SLOT_BYTES)
-        return self._region, self._free.pop()
+    def take(self, size: int) -> tuple[Region, int] | None:
+        """None if no free slot is that large. Slots are sized anew whenever all are free."""
+        if not self._taken and size <= _STAGING_BYTES:
+            self._slot_bytes = max(size, _USUAL_SLOT_BYTES)
+            wanted = min(4 * self._slot_bytes, _STAGING_BYTES)
+            if self._region is None or len(self._region) < wanted:
+                self._region = Region.create(wanted)
+        if self._region and size <= self._slot_bytes:
+            for offset in range(0, len(self._region) - self._slot_bytes + 1, self._slot_bytes):
+                if offset not in self._taken:
+                    self._taken.add(offset)
+                    return self._region, offset
+        return None
 
     def give_back(self, offset: int) -> None:
-        self._free.append(offset)
+        self._taken.remove(offset)
