@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 from normd.client import Client
@@ -37,6 +38,17 @@ def test_clients_with_different_weights_share_a_launch(server):
             for future, each in zip(futures, inputs, strict=True):
                 ref.check_norm(future.result(), *each)
     assert grown == [1, 6]
+
+
+def test_calls_behind_unanswered_ones_are_still_sent(server, remote):
+    x = normal((12, 256))
+    with ThreadPoolExecutor(len(x)) as pool:
+        with engine_paused(server):
+            futures = []
+            for row in x:
+                futures.append(pool.submit(remote.layer_norm, row))
+                eventually(lambda: metric(server, "normd_inflight_requests") == len(futures))
+        ref.check_norm(np.stack([future.result() for future in futures]), x)
 
 
 def test_a_call_that_expires_in_the_queue_is_not_computed(server, stub):

@@ -4,7 +4,9 @@ import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Protocol
 
 import grpc
@@ -20,6 +22,8 @@ from normd.wire.messages import CROWDED, FINGERPRINT, SERVICE, read_error
 
 # Of small calls in one message: enough to share its cost, few enough that both ends stay busy.
 _MESSAGE_BYTES = 512 << 10
+# Behind this many unanswered messages, the next one waits a little to be filled. Else small ones would stay small.
+_AHEAD, _FILL_SECONDS = 4, 0.02
 _SHORT_BYTES = 64 << 10
 _MAKE_WAY_SECONDS = 1
 _NUDGE_SECONDS = 0.5
@@ -47,6 +51,8 @@ class Stream:
         self._lock = threading.Lock()
         self._kept = Kept(endpoint.target, weakref.WeakMethod(self._wake))
         self._pulse = Pulse()
+        self._ahead = deque([0] * _AHEAD, _AHEAD)  # a flight's id from each of the latest messages
+        self._is_filling = False
         self._rpc: Any = None
         self._deframer: Deframer[pb.Result] = Deframer()
         self._payload: list[Buffer] = []
@@ -133,7 +139,6 @@ class Stream:
         return True
 
     def _messages(self) -> Iterator[bytes]:
-        """Whatever has been queued while the last message was written goes into the next."""
         outbox, kept, pulse, told = self._outbox, self._kept, self._pulse, 0
         try:
             while not self.error:
@@ -142,23 +147,34 @@ class Stream:
                 except queue.Empty:
                     yield b""  # Traefik reports that it has lost the server only when the next message comes
                     continue
-                frames: list[Frame] = []
-                size = 0
                 if (released := kept.take_released()) or told != pulse.message_bytes:
                     told = pulse.message_bytes
                     yield pb.StreamRequest(release=released, message_bytes=told).SerializeToString()
-                while True:
-                    if flight is not None:
-                        size += self._write(flight, frames)
-                    if size >= _MESSAGE_BYTES or outbox.empty():
-                        break
-                    flight = outbox.get()
+                frames = self._fill(flight)
                 del flight  # an idle stream keeps no caller's arrays alive
                 yield from pack(frames)
                 if kept.released:
                     self._wake()
         except Exception as failure:
             self.close(self._explained(failure))
+
+    def _fill(self, flight: Flight | None) -> list[Frame]:
+        """The frames of this flight, and of those that are queued behind it."""
+        outbox, size, latest, stop = self._outbox, 0, 0, time.monotonic() + _FILL_SECONDS
+        frames: list[Frame] = []
+        self._is_filling = True
+        with suppress(queue.Empty):
+            while True:
+                if flight is not None:
+                    size, latest = size + self._write(flight, frames), flight.id
+                if size >= _MESSAGE_BYTES:
+                    break
+                is_behind = self._ahead[0] in self.flights and self._ahead[-1] in self.flights
+                flight = outbox.get(is_behind, max(stop - time.monotonic(), 0))
+        self._is_filling = False
+        if latest:
+            self._ahead.append(latest)
+        return frames
 
     def _write(self, flight: Flight, frames: list[Frame]) -> int:
         try:
@@ -199,6 +215,8 @@ class Stream:
                 self._deliver(result, payload)
                 payload = []
         self._payload = payload
+        if self._is_filling:
+            self._wake()
 
     def _explained(self, failure: Exception) -> NormdError:
         if isinstance(failure, NormdError):
