@@ -32,7 +32,8 @@ def test_imports_run_one_way():
     for name, path in sources().items():
         if name.suffix == ".py":
             package = name.parts[1]
-            allowed = MAY_IMPORT[package] | {package} | ({"kernels"} if name.name == "_local.py" else set())
+            is_local = name.name in ("_local.py", "_direct_call.py")
+            allowed = MAY_IMPORT[package] | {package} | ({"kernels"} if is_local else set())
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("normd."):
                     assert node.module.split(".")[1] in allowed, f"{name} imports {node.module}"

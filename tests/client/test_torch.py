@@ -5,7 +5,9 @@ import os
 import numpy as np
 import pytest
 
+from normd.cli.load import plan_for
 from normd.client import InvalidArgumentError
+from normd.wire.ops import OPS
 from tests import reference as ref
 
 torch = pytest.importorskip("torch")
@@ -22,6 +24,23 @@ def test_a_tensor_comes_back_as_one_on_its_device(client, device, dtype):
     out = torch.empty_like(x)
     assert client.rms_norm(x, out=out) is out
     assert torch.equal(client.rms_norm(x, out=x), out)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_tensors_give_the_bits_that_arrays_give(client, device, op):
+    plan = plan_for(op, (5, 6, 7), "float32")
+    arrays = {operand.name: abs(ref.normal(shape, seed=operand.slot)) for operand, (shape, _) in plan.inputs.items()}
+    tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    wanted, got = (getattr(client, op)(**inputs, **plan.parameters) for inputs in (arrays, tensors))
+    for name in (operand.name for operand in plan.outputs):
+        assert ref.same_bits(getattr(got, name, got).cpu().numpy(), getattr(wanted, name, wanted))
+
+
+def test_tensors_whose_memory_is_not_their_values(client, device):
+    negated = torch.tensor([1 + 2j], device=device).conj().imag
+    assert client.moments(negated).mean == -2
+    with pytest.raises(InvalidArgumentError, match="cannot be read"):
+        client.layer_norm(torch.eye(3, device=device).to_sparse())
 
 
 def test_a_tensor_that_requires_grad_is_refused_only_in_grad_mode(client, device):

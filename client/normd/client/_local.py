@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from normd.client._arrays import new_array
-from normd.client._card_call import run_on_card
+from normd.client._direct_call import run_directly
 from normd.client._host_call import HostCall
 from normd.client._transport import Info, Request, Transport
 from normd.kernels import Backend, open_device
@@ -46,11 +46,11 @@ class Local(Transport):
         return Local, (self._device, self._wanted_threads)
 
     def run(self, request: Request) -> dict[str, Any]:
-        return run_on_card(self._backend, request) or self._run_on_host(request)
+        return run_directly(self._backend, request) or self._run_on_host(request)
 
     async def run_async(self, request: Request) -> dict[str, Any]:
         # A tensor on the card belongs to this thread's stream, and its call does not block.
-        if outputs := run_on_card(self._backend, request):
+        if not self._backend.in_host_memory and (outputs := run_directly(self._backend, request)):
             return outputs
         call = HostCall(request)
         await asyncio.to_thread(self._compute, call)

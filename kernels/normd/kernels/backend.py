@@ -27,6 +27,7 @@ class Backend(ABC):
 
     name: str  # as `--device` takes it
     model: str
+    index = 0  # among the machine's cards
     in_host_memory: bool  # whether `compute` works on its arrays where they lie, rather than on copies
 
     @property
@@ -71,6 +72,18 @@ class Backend(ABC):
         self, piece: Piece, scalar: float, inputs: Mapping[Operand, Array], outputs: Mapping[Operand, Array]
     ) -> None:
         """Runs one piece on contiguous, aligned arrays in ordinary host memory, and waits for it."""
+
+    @abstractmethod
+    def enqueue(
+        self,
+        problem: Problem,
+        addresses: list[int],
+        units: int,
+        scalar: float,
+        stream: int,
+        allocate: Callable[[int], int],
+    ) -> None:
+        """Runs one job on the device's own memory. A card only queues it; `allocate` gives scratch in stream order."""
 
 
 def common_plans(widths: list[int]) -> Iterator[Plan]:

@@ -70,7 +70,10 @@ class CpuBackend(Backend):
         for arrays in (inputs, outputs):
             for operand, array in arrays.items():
                 addresses[operand.slot] = address_of(array)
-        self._run({piece.problem: JOB.pack(*addresses, piece.units, scalar)})
+        self.enqueue(piece.problem, addresses, piece.units, scalar)
+
+    def enqueue(self, problem: Problem, addresses: list[int], units: int, scalar: float, *_: Any, **__: Any) -> None:
+        self._run({problem: JOB.pack(*addresses, units, scalar)})
 
     def _run(self, tables: Mapping[Problem, bytes]) -> None:
         for problem, table in tables.items():

@@ -110,7 +110,6 @@ class CudaBackend(Backend):
         stream: int,
         allocate: Callable[[int], int],
     ) -> None:
-        """Queues one job on memory of the card, and does not wait. `allocate` gives scratch memory in stream order."""
         each = program(problem, units, _is_aligned(addresses), False, self._card)
         scratch = allocate(each.scratch_bytes) if each.scratch_bytes else 0
         callers = runtime.getDevice()

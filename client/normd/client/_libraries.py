@@ -1,4 +1,4 @@
-"""The few things that torch and CuPy spell differently, for tensors on a card."""
+"""The few things that torch and CuPy spell differently."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 
 from normd.client._arrays import Tensor, refuse_gradient
 from normd.wire.dtypes import DTYPES, name_of, numpy_dtype
+from normd.wire.pieces import PIECE_BYTES
 
 
 class Library(ABC):
@@ -22,7 +23,7 @@ class Library(ABC):
 
     @abstractmethod
     def is_on(self, card: int, name: str, value: Any) -> bool:
-        """Whether the value is a tensor of this library on that card. One that needs its gradient is refused."""
+        """Whether the value is this library's, with its values on that device. One that needs a gradient is refused."""
 
     @abstractmethod
     def name_of(self, dtype: Any) -> str: ...
@@ -45,11 +46,17 @@ class _Torch(Library):
         self.stream = lambda card: module._C._cuda_getCurrentRawStream(card)
 
     def is_on(self, card: int, name: str, value: Any) -> bool:
-        if not (isinstance(value, self._tensor) and value.is_cuda and value.get_device() == card):
+        try:
+            if not (isinstance(value, self._tensor) and self._lies_on(card, value) and value.data_ptr()):
+                return False
+        except RuntimeError:  # it has no storage
             return False
         if value.requires_grad:
             refuse_gradient(name, value, self.module)
-        return True
+        return not value.is_neg()
+
+    def _lies_on(self, card: int, tensor: Tensor) -> bool:
+        return bool(tensor.is_cuda and tensor.get_device() == card)
 
     def name_of(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -60,6 +67,16 @@ class _Torch(Library):
     def reach(self, tensor: Tensor) -> tuple[int, int]:
         last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
         return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+class _TorchOnHost(_Torch):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.stream = lambda card: 0
+
+    def _lies_on(self, card: int, tensor: Tensor) -> bool:
+        """A larger one is better shared between threads."""
+        return bool(tensor.is_cpu and tensor.nbytes <= PIECE_BYTES)
 
 
 class _CuPy(Library):
@@ -87,5 +104,5 @@ class _CuPy(Library):
 
 
 @cache
-def library_for(module: Any) -> Library:
-    return _Torch(module) if module.__name__ == "torch" else _CuPy(module)
+def library_for(module: Any, on_host: bool) -> Library:
+    return (_TorchOnHost if on_host else _Torch if module.__name__ == "torch" else _CuPy)(module)

@@ -1,16 +1,18 @@
-"""A local call on torch or CuPy tensors that are already on the card.
+"""A local call on torch or CuPy tensors that are already on the back end's device, by their addresses.
 
-It runs on the caller's stream and never waits for it, so it can be captured in a CUDA graph.
+On a card it runs on the caller's stream and never waits for it, so it can be captured in a CUDA graph. On the CPU it
+spares a small call the views as NumPy arrays, which take longer than its kernel.
 """
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from normd.client._arrays import Tensor, library_of, like, to_numpy
-from normd.client._card_libraries import Library, library_for
 from normd.client._handles import Handle
 from normd.client._host_call import check_out_shape, overlap_error
+from normd.client._libraries import Library, library_for
 from normd.client._transport import Request, extras_of
+from normd.kernels import Backend
 from normd.wire.dtypes import DTYPES, name_of
 from normd.wire.errors import InvalidArgumentError
 from normd.wire.ops import Operand, Role, Slot
@@ -49,13 +51,14 @@ def _form(library: Library, op: str, kinds: tuple[Any, ...], out_dtype: Any, *pa
     return _Form(plan, [(operand.name, int(operand.slot)) for operand in plan.inputs], outputs, folded, extras_of(plan))
 
 
-def run_on_card(backend: Any, request: Request) -> dict[str, Any] | None:
-    """The op's outputs, or None if x, or `out`, is not on this back end's card."""
+def run_directly(backend: Backend, request: Request) -> dict[str, Any] | None:
+    """The op's outputs, or None if it must be a `HostCall`."""
     op, inputs, parameters, out = request
     x = inputs["x"]
-    if backend.in_host_memory or (module := library_of(x)) is None:
+    on_host, module = backend.in_host_memory, library_of(x)
+    if module is None or (on_host and (out is not None or module.__name__ != "torch")):
         return None
-    library, card = library_for(module), backend.index
+    library, card = library_for(module, on_host), backend.index
     is_on, contiguous, address = library.is_on, library.contiguous, library.address
     if not is_on(card, "x", x) or not (out is None or is_on(card, "out", out)):
         return None
@@ -64,6 +67,8 @@ def run_on_card(backend: Any, request: Request) -> dict[str, Any] | None:
     for name, value in inputs.items():
         if value is not None:
             if value is not x and not is_on(card, name, value):
+                if on_host:
+                    return None
                 value = _uploaded(name, value, x, library, card)
             tensors[name] = value
             kinds.append((name, value.shape, value.dtype))
@@ -72,7 +77,7 @@ def run_on_card(backend: Any, request: Request) -> dict[str, Any] | None:
     except TypeError:  # a parameter that cannot be hashed, which the call on the host explains
         return None
     plan = form.plan
-    if not plan.size:
+    if not plan.size or (on_host and form.folded):
         return None
     if out is not None:
         _check_out(library, out, tensors)
