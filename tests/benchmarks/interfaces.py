@@ -16,7 +16,9 @@ import numpy as np
 
 from normd.cli.processes import ServerProcess
 from normd.client import AsyncClient, Client
-from normd.wire.framing import MESSAGE_BYTES
+from normd.server.unary import ANSWER_BYTES
+from normd.wire.dtypes import TensorType
+from normd.wire.plans import plan_call
 
 NAMES = ["Client", "AsyncClient", "unix", "local", "own core", "torch", "inference", "command"]
 
@@ -62,7 +64,10 @@ def _inference(stack, address, op, arguments):
     from tritonclient.utils import np_to_triton_dtype
 
     arrays, parameters = _apart(arguments)
-    if arrays["x"].nbytes > MESSAGE_BYTES // 3:
+    plan = plan_call(
+        op, {name: TensorType(array.shape, array.dtype.name) for name, array in arrays.items()}, parameters
+    )
+    if any(sum(tensor.nbytes for tensor in side.values()) > ANSWER_BYTES for side in (plan.inputs, plan.outputs)):
         return None
     client = stack.enter_context(triton.InferenceServerClient(address))
 
