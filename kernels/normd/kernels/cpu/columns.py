@@ -1,5 +1,7 @@
 """Short runs, as in channels-last data. A sample is seen as a matrix whose rows are whole repeats and, where the repeat
 is short, whole vectors too. So a lane that walks down the matrix stays with one channel, whatever their number.
+
+The processor does not foresee such a walk, so each band of rows prefetches the next, in the order of memory.
 """
 
 import math
@@ -8,13 +10,13 @@ import numpy as np
 
 from normd.kernels.cpu.centring import Centre
 from normd.kernels.cpu.jit import called, inlined
-from normd.kernels.cpu.simd import LANES, WITNESSES, Vec, Witness, fma, load, splat, store
+from normd.kernels.cpu.simd import LANES, WITNESSES, Vec, Witness, fma, load, prefetch, splat, store
 from normd.wire.dtypes import Array
 
 _FLOAT64 = WITNESSES["float64"]
-_ROWS = 16  # that are summed in registers
-_WRITTEN_ROWS = 8
-_BATCH = 64 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
+_ROWS = 8  # that are summed in registers
+_WRITTEN_ROWS = 4
+_BATCH = 128 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
 
 
 @inlined
@@ -29,7 +31,7 @@ def column_sums(stored: Witness, x: int, start: int, size: int, shifts: Array) -
     sums, batch = np.zeros((2, columns)), np.zeros((2, columns))
     firsts, seconds = np.int64(batch.ctypes.data), np.int64(batch.ctypes.data) + 8 * columns
     for top in range(0, size, _ROWS * columns):
-        bottom = min(top + _ROWS * columns, size)
+        bottom = ahead = min(top + _ROWS * columns, size)
         for column in range(0, columns, LANES):
             count = min(columns - column, LANES)
             shift = load(_FLOAT64, _FLOAT64, shifts.ctypes.data, column, count)
@@ -37,8 +39,9 @@ def column_sums(stored: Witness, x: int, start: int, size: int, shifts: Array) -
             at = top + column
             # Lanes past the last column hold the next row's values, and are not stored.
             while at + LANES <= bottom:
+                prefetch(stored, x, start + ahead)
                 d = load(stored, _FLOAT64, x, start + at, LANES) - shift
-                first, second, at = first + d, fma(d, d, second), at + columns
+                first, second, at, ahead = first + d, fma(d, d, second), at + columns, ahead + LANES
             if at < bottom:
                 rest = bottom - at
                 d = load(stored, _FLOAT64, x, start + at, rest) - load(
@@ -85,7 +88,7 @@ def write_columns(
         for column in range(repeat, columns):
             terms[term, column] = terms[term, column - repeat]
     for top in range(start, start + size, _WRITTEN_ROWS * columns):
-        bottom = min(top + _WRITTEN_ROWS * columns, start + size)
+        bottom = ahead = min(top + _WRITTEN_ROWS * columns, start + size)
         for column in range(0, columns, LANES):
             held = (
                 load(acc, acc, address, column, LANES),
@@ -97,8 +100,10 @@ def write_columns(
             )
             at = top + column
             while column + LANES <= columns and at + LANES <= bottom:
+                prefetch(stored, x, ahead)
+                prefetch(out, y, ahead)
                 _write_vector(stored, out, acc, x, y, at, LANES, held)
-                at += columns
+                at, ahead = at + columns, ahead + LANES
             while at < bottom:
                 _write_vector(stored, out, acc, x, y, at, min(columns - column, bottom - at), held)
                 at += columns

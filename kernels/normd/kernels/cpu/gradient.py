@@ -38,7 +38,7 @@ from normd.kernels.cpu.operands import (
     scalar_of,
     widened,
 )
-from normd.kernels.cpu.simd import LANES, WITNESSES, Witness, fma, load, rounded, size_of, splat, store
+from normd.kernels.cpu.simd import AHEAD, LANES, WITNESSES, Witness, fma, load, prefetch, rounded, size_of, splat, store
 from normd.wire.dtypes import Array
 
 _FLOAT64 = WITNESSES["float64"]
@@ -102,7 +102,8 @@ def row_gradients(stored: Witness, acc: Witness, table: Array, shape: Shape) -> 
     for job in table:
         weight, rows, eps = widened(acc, job, shape, WEIGHT, weight_room), job[UNITS], scalar_of(job)
         x, dy, means, rstds, dweight, dbias = job[X], job[OTHER], job[MEAN], job[SPREAD], job[FIRST], job[SECOND]
-        addresses = (x, dy, weight, job[Y], dweight, dbias)
+        dx = job[Y]
+        addresses = (x, dy, weight, dx, dweight, dbias)
         totals = np.zeros((2, width if rows > _MOST_ROWS else 0))
         _clear(acc, dweight, width)
         _clear(acc, dbias, width)
@@ -122,6 +123,9 @@ def row_gradients(stored: Witness, acc: Witness, table: Array, shape: Shape) -> 
                 plain = Moments(Frame(frame.shift, 1.0, 1.0, 1.0), *moments[1:])
                 unscaled = Centre(1.0, centre.shift, centre.low, centre.gain)
                 while index + LANES <= width:
+                    prefetch(stored, x, at + index + max(width, AHEAD))
+                    prefetch(stored, dy, at + index + max(width, AHEAD))
+                    prefetch(stored, dx, at + index + AHEAD)
                     _write_vector(stored, acc, addresses, at, index, LANES, plain, unscaled, factors)
                     index += LANES
             else:

@@ -24,7 +24,7 @@ from normd.kernels.cpu.operands import (
     scalar_of,
     widened,
 )
-from normd.kernels.cpu.simd import LANES, Vec, Witness, fma, load, read, size_of, splat, store, write
+from normd.kernels.cpu.simd import AHEAD, LANES, Vec, Witness, fma, load, prefetch, read, size_of, splat, store, write
 from normd.wire.dtypes import Array
 
 
@@ -54,6 +54,8 @@ def write_run(
     """
     index = 0
     while index + LANES <= length:
+        prefetch(stored, x, at + index + max(length, AHEAD))  # the next row, which the sums then need not wait for
+        prefetch(out, y, at + index + AHEAD)
         value = normalized(acc, centre, load(stored, acc, x, at + index, LANES))
         w, b = _affine(acc, weights, index, LANES, weight), _affine(acc, biases, index, LANES, bias)
         store(out, y, at + index, LANES, fma(value, w, b))

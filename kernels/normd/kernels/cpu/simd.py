@@ -16,6 +16,7 @@ from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import models, overload, register_model
 
 LANES = 16
+AHEAD = 32 * LANES  # values between a prefetch and their use, at least
 WITNESSES: dict[str, Any] = {
     "float16": np.uint16(0),
     "bfloat16": np.int16(0),
@@ -25,6 +26,7 @@ WITNESSES: dict[str, Any] = {
 Witness: TypeAlias = Any
 Vec: TypeAlias = Any
 
+_CACHE_LINE = 64
 _I32 = ir.IntType(32)
 _FLOAT16, _BFLOAT16 = types.uint16, types.int16
 
@@ -134,6 +136,23 @@ def store(typing: Any, stored: Any, address: Any, index: Any, count: Any, vec: A
         return context.get_dummy_value()
 
     return types.none(stored, types.int64, types.int64, types.int64, vec), generate
+
+
+@_intrinsic
+def prefetch(typing: Any, stored: Any, address: Any, index: Any) -> Any:
+    """Calls a vector into the cache. Any address will do, since this never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = _pointer(context, builder, stored, arguments[1], arguments[2], ir.IntType(8))
+        function = ir.FunctionType(ir.VoidType(), [start.type, _I32, _I32, _I32])
+        for line in range(0, LANES * stored.bitwidth // 8, _CACHE_LINE):
+            builder.call(
+                cgutils.get_or_insert_function(builder.module, function, "llvm.prefetch.p0"),
+                [builder.gep(start, [_I32(line)]), _I32(0), _I32(3), _I32(1)],  # to read, for long, as data
+            )
+        return context.get_dummy_value()
+
+    return types.none(stored, types.int64, types.int64), generate
 
 
 @_intrinsic
