@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. Only Python 3.11 or newer is needed beforehand.
+# Every target sets up what it needs in .venv. Only Python 3.15 or newer is needed beforehand.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,7 +8,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\)
 DEVICE ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),server)
 
 # Generated stubs refuse a protobuf older than their generator, so this is the one for the oldest that normd supports.
-GENERATOR := grpcio-tools==1.71.0
+GENERATOR := grpcio-tools==1.86.1
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iproto proto/normd/v1/normd.proto
 INFERENCE_FOLDER := server/normd/server/inference
 INFERENCE := .venv-protoc/bin/python -m grpc_tools.protoc -I$(INFERENCE_FOLDER) inference.proto
@@ -55,7 +55,7 @@ check-installs: $(VENV)/extra-test
 # The versions that go into the images.
 pins: $(VENV)/extra-lint
 	for extra in server cuda12 cuda13; do $(BIN)/uv pip compile --quiet --upgrade --no-header --no-annotate pyproject.toml \
-	  --extra $$extra --python-version 3.11 --python-platform linux --output-file deploy/pins/$$extra.txt || exit; done
+	  --extra $$extra --python-version 3.15 --python-platform linux --output-file deploy/pins/$$extra.txt || exit; done
 
 # It needs a card, and the CUDA toolkit's compute-sanitizer.
 sanitize: $(VENV)/extra-$(DEVICE)

@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile -t normd:cpu .
 #   docker build -f deploy/Dockerfile -t normd:cuda13 --build-arg EXTRA=cuda13 .
 # The CUDA variants need no CUDA base: NVRTC is a wheel, and the container runtime brings the driver.
-ARG BASE=docker.io/library/python:3.12-slim-bookworm
+ARG BASE=docker.io/library/python:3.15-slim
 
 FROM ${BASE} AS build
 ARG EXTRA=server

@@ -67,7 +67,7 @@ def call_until(stop, target, calls, seed):
             except UnavailableError:
                 counts["unavailable"] += 1
             else:
-                counts["right" if all(map(same_bits, got, wanted)) else "wrong"] += 1
+                counts["right" if all(map(same_bits, got, wanted, strict=True)) else "wrong"] += 1
     return counts
 
 

@@ -40,7 +40,7 @@ def test_imports_run_one_way():
 
 
 def test_the_client_imports_nothing_slow():
-    script = "import sys, normd.client; print(*sys.modules)"
+    script = "import inspect, sys, normd.client; inspect.signature(normd.client.Client.__init__); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "normd.client" in loaded
     assert not {"ml_dtypes", "numba", "prometheus_client", "rich", "torch"} & set(loaded)

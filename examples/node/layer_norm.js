@@ -1,10 +1,9 @@
 // Streams a 100 MB tensor through layer norm and checks the result: npm install && node layer_norm.js [HOST:PORT]
 import { once } from "node:events";
-import { fileURLToPath } from "node:url";
 import grpc from "@grpc/grpc-js";
 import protoLoader from "@grpc/proto-loader";
 
-const proto = fileURLToPath(new URL("../../proto/normd/v1/normd.proto", import.meta.url));
+const proto = `${import.meta.dirname}/../../proto/normd/v1/normd.proto`;
 const { NormService } = grpc.loadPackageDefinition(protoLoader.loadSync(proto, { defaults: true })).normd.v1;
 const client = new NormService(process.argv[2] ?? "127.0.0.1:7411", grpc.credentials.createInsecure());
 

@@ -195,6 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--triton", type=Path, help="the Python of an environment with nvidia-pytriton and torch")
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()
     with Benchmark(arguments.seconds) as benchmark, tempfile.TemporaryDirectory() as folder:
@@ -204,8 +205,8 @@ def main():
             benchmark.overload("normd 16 KiB, one front end", small.address)
         with peer_server(Obvious, arguments.device) as address:
             time_peer(benchmark, "obvious", address, Obvious, Obvious, 8)
-        if find_spec("pytriton"):
-            with triton_server(arguments.device) as address:
+        if arguments.triton:
+            with triton_server(arguments.triton, arguments.device) as address:
                 time_peer(benchmark, "Triton", address, Triton, PipelinedTriton, 2)
         if find_spec("pyarrow"):
             with peer_server(FlightEcho, arguments.device) as address:

@@ -1,15 +1,15 @@
-"""Triton Inference Server as a peer: `pip install --no-deps nvidia-pytriton` has the real server."""
+"""Triton Inference Server as a peer: `pip install --no-deps nvidia-pytriton` has the real server.
+
+Its Python back end is built for Python 3.13 at most, so it has an environment of its own, with torch and NumPy.
+"""
 
 import contextlib
 import os
 import queue
 import shutil
 import subprocess
-import sys
-import sysconfig
 import tempfile
 import threading
-from importlib.util import find_spec
 from pathlib import Path
 
 import grpc
@@ -20,6 +20,12 @@ from tests.benchmarks.serving_peers import UNLIMITED, WIDTH, weight_and_bias
 from tests.programs import free_port
 from tests.servers import eventually
 
+_DESCRIBE = """
+import importlib.util, sysconfig
+print(importlib.util.find_spec("pytriton").origin)
+print(sysconfig.get_python_version())
+print(sysconfig.get_config_var("LIBDIR"))
+"""
 _CONFIGURATION = """
 backend: "python"
 max_batch_size: 4096
@@ -31,23 +37,24 @@ instance_group {{ kind: KIND_CPU count: {instances} }}
 
 
 @contextlib.contextmanager
-def triton_server(device):
-    """Yields its address."""
+def triton_server(python, device):
+    """Yields its address. `python` is the interpreter of its environment."""
     from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
-    home, port = Path(find_spec("pytriton").origin).with_name("tritonserver"), free_port()
+    package, version, library_folder = subprocess.check_output([python, "-c", _DESCRIBE], text=True).splitlines()
+    home, port = Path(package).with_name("tritonserver"), free_port()
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "models/layer_norm")
         (model / "1").mkdir(parents=True)
         (model / "config.pbtxt").write_text(_CONFIGURATION.format(width=WIDTH, instances=max(usable_cores() // 4, 2)))
         shutil.copy(Path(__file__).with_name("triton_model.py"), model / "1/model.py")
         backend = shutil.copytree(home / "backends/python", Path(folder, "backends/python"))
-        stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+        stub = home / "python_backend_stubs" / version / "triton_python_backend_stub"
         Path(shutil.copy(stub, backend)).chmod(0o755)
         np.save(f"{folder}/weights.npy", weight_and_bias())
-        libraries = [sysconfig.get_config_var("LIBDIR"), home.parents[1] / "nvidia_pytriton.libs"]
+        libraries = [library_folder, home.parents[1] / "nvidia_pytriton.libs"]
         environment = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": f"{python.absolute().parent}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": ":".join(map(str, [*libraries, os.environ.get("LD_LIBRARY_PATH", "")])),
             "WEIGHTS": f"{folder}/weights.npy",
             "DEVICE": device,

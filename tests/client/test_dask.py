@@ -39,7 +39,7 @@ def test_row_ops(cluster, chunks, begin_axis):
     ref.check_gradients(computed, DY, X, WEIGHT, **axis)
     for op, keywords in (("moments", {"ddof": 1}), ("rms_norm_forward", {"residual": DY})):
         lazy, wanted = getattr(cluster, op)(x, **keywords, **axis), getattr(local, op)(X, **keywords, **axis)
-        assert all(map(same_bits, map(np.asarray, dask.compute(*lazy)), wanted))
+        assert all(map(same_bits, map(np.asarray, dask.compute(*lazy)), wanted, strict=True))
 
 
 @pytest.mark.parametrize("chunks", CHUNKS, ids=str)

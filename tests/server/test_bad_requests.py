@@ -1,5 +1,6 @@
 """A bad call gets a clear status, and spoils no other."""
 
+import ctypes
 import fcntl
 import os
 import socket
@@ -138,10 +139,13 @@ def test_mutated_requests_end_in_an_answer_or_a_clear_status(server, channel, st
     eventually(lambda: is_idle(server))
 
 
+MFD_ALLOW_SEALING, F_ADD_SEALS, F_SEAL_SHRINK = 2, 1033, 2  # of Linux
+
+
 def offer(server, seals):
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    descriptor = ctypes.CDLL(None).memfd_create(b"test", MFD_ALLOW_SEALING)
     os.write(descriptor, X.tobytes())
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(descriptor, F_ADD_SEALS, seals)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
         side.connect(server.addresses[1].removeprefix("unix:") + ".shm")
         socket.send_fds(side, [b"\0"], [descriptor])
@@ -151,7 +155,7 @@ def offer(server, seals):
 
 def test_shared_regions_are_sealed_ticketed_and_bounded(server):
     assert "F_SEAL_SHRINK" in pb.Error.FromString(offer(server, 0)).message
-    ticket = offer(server, fcntl.F_SEAL_SHRINK)[1:]
+    ticket = offer(server, F_SEAL_SHRINK)[1:]
     shares = [pb.Call(id=100 + handle, share=pb.Share(handle=handle, ticket=ticket)) for handle in (1, 2)]
     calls = [
         header(

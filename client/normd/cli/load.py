@@ -45,7 +45,7 @@ class Load:
 
 @dataclass
 class _Tally:
-    seconds: "array[float]" = field(default_factory=lambda: array("d"))
+    seconds: array[float] = field(default_factory=lambda: array("d"))
     input_bytes: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     checked: int = 0

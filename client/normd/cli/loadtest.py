@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.table import Table
+lazy from matplotlib.figure import Figure
 
 from normd.cli.connecting import connects
 from normd.cli.load import Load, generators, plan_for
@@ -114,8 +115,6 @@ def _table(reports: list[dict[str, Any]]) -> Table:
 
 
 def _draw(reports: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name in ("p50", "p90", "p99"):

@@ -10,6 +10,7 @@ import typer
 from normd.cli.connecting import file_option
 from normd.wire.errors import UnavailableError
 from normd.wire.messages import DEFAULT_ADDRESS
+lazy from normd.server import access, settings, supervisor
 
 _NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection", "cryptography")
 
@@ -51,8 +52,6 @@ def serve(
         raise UnavailableError("the server runs on Linux; elsewhere, use Client.local() or a remote server")
     if missing := [name for name in _NEEDED if not find_spec(name)]:
         raise UnavailableError(f"{missing[0]} is not installed; install normd with the 'server' extra")
-    from normd.server import access, settings, supervisor
-
     files = access.AccessFiles(tls_cert, tls_key, tls_client_ca, token_file)
     addresses = tuple(listen or [DEFAULT_ADDRESS])
     supervisor.serve(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from normd.client._arrays import Tensor
 from normd.client._handles import Handle
@@ -10,8 +10,8 @@ from normd.client._transport import Request
 from normd.wire.errors import InvalidArgumentError
 from normd.wire.stats import ChannelStats
 
-Layout: TypeAlias = Literal["nchw", "nhwc"] | None
-Weight: TypeAlias = Tensor | Handle | None
+type Layout = Literal["nchw", "nhwc"] | None
+type Weight = Tensor | Handle | None
 
 
 class LayerNormForward(NamedTuple):
@@ -43,16 +43,7 @@ class Moments(NamedTuple):
     var: Tensor
 
 
-_Y = TypeVar("_Y")
-_LayerForward = TypeVar("_LayerForward")
-_RmsForward = TypeVar("_RmsForward")
-_LayerBackward = TypeVar("_LayerBackward")
-_RmsBackward = TypeVar("_RmsBackward")
-_Moments = TypeVar("_Moments")
-_Stats = TypeVar("_Stats")
-
-
-class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsBackward, _Moments, _Stats]):
+class Methods[Y, LayerForward, RmsForward, LayerBackward, RmsBackward, RowMoments, Stats](ABC):
     """A *row* is everything from `begin_axis` on. `weight` and `bias` broadcast to it, or lie along the channels."""
 
     @abstractmethod
@@ -72,22 +63,22 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         begin_axis: int = -1,
         eps: float = 1e-5,
         out: Tensor | None = None,
-    ) -> _Y:
+    ) -> Y:
         """`(x - mean) / sqrt(var + eps) * weight + bias`, row by row."""
         inputs = {"x": x, "weight": weight, "bias": bias}
-        result: _Y = self._call(Request("layer_norm", inputs, (begin_axis, eps), out), _y)
+        result: Y = self._call(Request("layer_norm", inputs, (begin_axis, eps), out), _y)
         return result
 
     def rms_norm(
         self, x: Tensor, weight: Weight = None, *, begin_axis: int = -1, eps: float = 1e-5, out: Tensor | None = None
-    ) -> _Y:
+    ) -> Y:
         """`x / sqrt(mean(x * x) + eps) * weight`, row by row."""
-        result: _Y = self._call(Request("rms_norm", {"x": x, "weight": weight}, (begin_axis, eps), out), _y)
+        result: Y = self._call(Request("rms_norm", {"x": x, "weight": weight}, (begin_axis, eps), out), _y)
         return result
 
-    def l2_normalize(self, x: Tensor, *, begin_axis: int = -1, eps: float = 1e-12, out: Tensor | None = None) -> _Y:
+    def l2_normalize(self, x: Tensor, *, begin_axis: int = -1, eps: float = 1e-12, out: Tensor | None = None) -> Y:
         """`x / max(norm(x), eps)`, row by row."""
-        result: _Y = self._call(Request("l2_normalize", {"x": x}, (begin_axis, eps), out), _y)
+        result: Y = self._call(Request("l2_normalize", {"x": x}, (begin_axis, eps), out), _y)
         return result
 
     def layer_norm_forward(
@@ -99,10 +90,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         residual: Tensor | None = None,
         begin_axis: int = -1,
         eps: float = 1e-5,
-    ) -> _LayerForward:
+    ) -> LayerForward:
         """`layer_norm` of `total = x + residual`, with the statistics that the backward call can reuse."""
         inputs = {"x": x, "weight": weight, "bias": bias, "residual": residual}
-        result: _LayerForward = self._call(Request("layer_norm_forward", inputs, (begin_axis, eps)), LayerNormForward)
+        result: LayerForward = self._call(Request("layer_norm_forward", inputs, (begin_axis, eps)), LayerNormForward)
         return result
 
     def rms_norm_forward(
@@ -113,10 +104,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         residual: Tensor | None = None,
         begin_axis: int = -1,
         eps: float = 1e-5,
-    ) -> _RmsForward:
+    ) -> RmsForward:
         """`rms_norm` of `total = x + residual`, with the statistic that the backward call can reuse."""
         inputs = {"x": x, "weight": weight, "residual": residual}
-        result: _RmsForward = self._call(Request("rms_norm_forward", inputs, (begin_axis, eps)), RmsNormForward)
+        result: RmsForward = self._call(Request("rms_norm_forward", inputs, (begin_axis, eps)), RmsNormForward)
         return result
 
     def layer_norm_backward(
@@ -129,12 +120,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         rstd: Tensor | None = None,
         begin_axis: int = -1,
         eps: float = 1e-5,
-    ) -> _LayerBackward:
+    ) -> LayerBackward:
         """The gradients of `layer_norm`. After a residual, `x` is the forward call's `total`."""
         inputs = {"x": x, "dy": dy, "weight": weight, "mean": mean, "rstd": rstd}
-        result: _LayerBackward = self._call(
-            Request("layer_norm_backward", inputs, (begin_axis, eps)), LayerNormBackward
-        )
+        result: LayerBackward = self._call(Request("layer_norm_backward", inputs, (begin_axis, eps)), LayerNormBackward)
         return result
 
     def rms_norm_backward(
@@ -146,21 +135,21 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         rstd: Tensor | None = None,
         begin_axis: int = -1,
         eps: float = 1e-5,
-    ) -> _RmsBackward:
+    ) -> RmsBackward:
         """The gradients of `rms_norm`. After a residual, `x` is the forward call's `total`."""
         inputs = {"x": x, "dy": dy, "weight": weight, "rstd": rstd}
-        result: _RmsBackward = self._call(Request("rms_norm_backward", inputs, (begin_axis, eps)), RmsNormBackward)
+        result: RmsBackward = self._call(Request("rms_norm_backward", inputs, (begin_axis, eps)), RmsNormBackward)
         return result
 
-    def moments(self, x: Tensor, *, begin_axis: int = -1, ddof: int = 0) -> _Moments:
+    def moments(self, x: Tensor, *, begin_axis: int = -1, ddof: int = 0) -> RowMoments:
         """Each row's mean and variance."""
-        result: _Moments = self._call(Request("moments", {"x": x}, (begin_axis, ddof)), Moments)
+        result: RowMoments = self._call(Request("moments", {"x": x}, (begin_axis, ddof)), Moments)
         return result
 
-    def channel_stats(self, x: Tensor | Iterable[Tensor], *, layout: Layout = None) -> _Stats:
+    def channel_stats(self, x: Tensor | Iterable[Tensor], *, layout: Layout = None) -> Stats:
         """Each channel's statistics over a tensor, or over an iterable of batches with the same channels."""
         requests = (Request("channel_stats", {"x": batch}, (layout,)) for batch in _batches(x))
-        result: _Stats = self._sum_calls(requests, ChannelStats)
+        result: Stats = self._sum_calls(requests, ChannelStats)
         return result
 
     def group_norm(
@@ -173,10 +162,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         layout: Layout = None,
         eps: float = 1e-5,
         out: Tensor | None = None,
-    ) -> _Y:
+    ) -> Y:
         """Normalizes each sample in `groups` groups of consecutive channels."""
         inputs = {"x": x, "weight": weight, "bias": bias}
-        result: _Y = self._call(Request("group_norm", inputs, (groups, layout, eps), out), _y)
+        result: Y = self._call(Request("group_norm", inputs, (groups, layout, eps), out), _y)
         return result
 
     def instance_norm(
@@ -188,10 +177,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         layout: Layout = None,
         eps: float = 1e-5,
         out: Tensor | None = None,
-    ) -> _Y:
+    ) -> Y:
         """Normalizes each channel of each sample."""
         inputs = {"x": x, "weight": weight, "bias": bias}
-        result: _Y = self._call(Request("instance_norm", inputs, (layout, eps), out), _y)
+        result: Y = self._call(Request("instance_norm", inputs, (layout, eps), out), _y)
         return result
 
     def batch_norm(
@@ -205,10 +194,10 @@ class Methods(ABC, Generic[_Y, _LayerForward, _RmsForward, _LayerBackward, _RmsB
         layout: Layout = None,
         eps: float = 1e-5,
         out: Tensor | None = None,
-    ) -> _Y:
+    ) -> Y:
         """Normalizes each channel by the given statistics. Integers become float32, or `out`'s dtype."""
         inputs = {"x": x, "mean": mean, "var": var, "weight": weight, "bias": bias}
-        result: _Y = self._call(Request("batch_norm", inputs, (layout, eps), out), _y)
+        result: Y = self._call(Request("batch_norm", inputs, (layout, eps), out), _y)
         return result
 
 

@@ -2,14 +2,14 @@
 
 import math
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from normd.wire.dtypes import ITEMSIZE, Array, address_of, name_of, numpy_dtype
 from normd.wire.errors import InvalidArgumentError
 
-Tensor: TypeAlias = Any  # whatever `np.asarray` or DLPack takes, a torch tensor or a CuPy array
+type Tensor = Any  # whatever `np.asarray` or DLPack takes, a torch tensor or a CuPy array
 
 
 def library_of(value: Tensor) -> Any:

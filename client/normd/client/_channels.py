@@ -6,15 +6,17 @@ import re
 import socket
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
+lazy import ssl
 
 import grpc
 
 from normd.wire.errors import BY_STATUS, InvalidArgumentError, NormdError, UnavailableError
+from normd.wire.memory import CAN_SHARE
 from normd.wire.messages import TRANSPORT_OPTIONS, sharing_path
 from normd.wire.tokens import METADATA_KEY, PREFIX, check_token
 
-_Pem: TypeAlias = str | os.PathLike[str] | bytes | None
+type _Pem = str | os.PathLike[str] | bytes | None
 _OPTIONS = [
     *TRANSPORT_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one connection
@@ -62,14 +64,14 @@ class Endpoint:
     @property
     def shares_memory(self) -> bool:
         """Not so if only the server's main socket is to be seen from here, or a proxy's."""
-        return self.is_unix and hasattr(os, "memfd_create") and os.path.exists(sharing_path(self.target))
+        return self.is_unix and CAN_SHARE and os.path.exists(sharing_path(self.target))
 
     @property
     def dns_name(self) -> tuple[str, str] | None:
         found = re.fullmatch(r"dns:///([^/:]+):(\d+)", self.target)
         return (found[1], found[2]) if found else None
 
-    def resolved(self) -> list["Endpoint"]:
+    def resolved(self) -> list[Endpoint]:
         """One for each address of a `dns:///` name. If it has none now, gRPC says why on connecting."""
         if not self.dns_name:
             return [self]
@@ -80,7 +82,7 @@ class Endpoint:
             return [
                 Endpoint(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", self.token, tls) for host in hosts
             ]
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return [self]
 
     @property
@@ -118,8 +120,6 @@ class Endpoint:
                 f"tls needs the paths of files that can be read, or bytes: {error.strerror}"
             ) from None
         if pems[0] is None:
-            import ssl  # slow to import
-
             system = ssl.get_default_verify_paths().cafile  # gRPC would trust only the roots that it ships
             pems[0] = Path(system).read_bytes() if system else None
         return pems

@@ -4,9 +4,10 @@ import asyncio
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 from numpy.typing import DTypeLike
+lazy from prometheus_client import CollectorRegistry
 
 from normd.client._api import LayerNormBackward, LayerNormForward, Methods, Moments, RmsNormBackward, RmsNormForward
 from normd.client._arrays import Tensor
@@ -18,14 +19,13 @@ from normd.wire.dtypes import Array
 from normd.wire.errors import InvalidArgumentError, UnavailableError
 from normd.wire.messages import DEFAULT_ADDRESS
 from normd.wire.stats import ChannelStats
+lazy from normd.client._local import Local
+lazy from normd.client._measured import MeasuredRemote
 
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
+type _Later[T] = Coroutine[Any, Any, T]
+type _Metrics = CollectorRegistry | bool  # an alias, or reading a signature would import the extra
 
-_T = TypeVar("_T")
-_Later: TypeAlias = Coroutine[Any, Any, _T]
-
-LIVE_CLIENTS: "weakref.WeakValueDictionary[int, _Connected]" = weakref.WeakValueDictionary()  # by id
+LIVE_CLIENTS: weakref.WeakValueDictionary[int, _Connected] = weakref.WeakValueDictionary()  # by id
 
 
 class _Connected:
@@ -43,7 +43,7 @@ class _Connected:
         timeout: float | None = None,
         token: str | None = None,
         tls: TLS | bool | None = None,
-        metrics: "CollectorRegistry | bool" = False,
+        metrics: _Metrics = False,
     ) -> None:
         """Connects on first use.
 
@@ -59,15 +59,11 @@ class _Connected:
             return
         if not find_spec("prometheus_client"):
             raise UnavailableError("prometheus_client is not installed; install normd with the 'metrics' extra")
-        from normd.client._measured import MeasuredRemote
-
         self._transport = MeasuredRemote(endpoints, timeout, **({} if metrics is True else {"registry": metrics}))
 
     @classmethod
     def local(cls, device: str = "auto", *, threads: int | None = None) -> Self:
         """A client with no server, which runs the same kernels in this process, on up to `threads` cores."""
-        from normd.client._local import Local
-
         client = cls.__new__(cls)
         client._transport = Local(device, threads)
         return client

@@ -22,7 +22,7 @@ class Handle:
         self.number = new_number()
         self.on_cards: dict[object, Tensor] = {}  # copies that a local client made
 
-    def __reduce__(self) -> tuple[type["Handle"], tuple[Array]]:
+    def __reduce__(self) -> tuple[type[Handle], tuple[Array]]:
         return Handle, (self.array,)
 
     def __repr__(self) -> str:

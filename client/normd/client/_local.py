@@ -38,11 +38,11 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
 class Local(Transport):
     def __init__(self, device: str, threads: int | None = None) -> None:
         self._device, self._backend = device, _backend(device)
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        usable = os.process_cpu_count() or 1
         self._wanted_threads = threads
         self._threads = threads or (usable if self._backend.in_host_memory else min(usable, 4))
 
-    def __reduce__(self) -> tuple[type["Local"], tuple[str, int | None]]:
+    def __reduce__(self) -> tuple[type[Local], tuple[str, int | None]]:
         return Local, (self._device, self._wanted_threads)
 
     def run(self, request: Request) -> dict[str, Any]:

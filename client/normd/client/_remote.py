@@ -3,7 +3,6 @@
 import asyncio
 import math
 import numbers
-import os
 import threading
 import time
 import weakref
@@ -28,6 +27,7 @@ from normd.client._transport import Info, Request, Transport
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
 from normd.wire.errors import DeadlineExceededError, InvalidArgumentError, NormdError, UnavailableError
+from normd.wire.memory import CAN_SHARE
 from normd.wire.messages import SERVICE
 
 _INFO_SECONDS = 10
@@ -52,10 +52,10 @@ class Remote(Transport):
         self._fleet: Fleet | None = None
         self._waker: _Waker | None = None
 
-    def __reduce__(self) -> tuple[type["Remote"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[Remote], tuple[Any, ...]]:
         return type(self), (self._endpoints, self._timeout)
 
-    def without_secrets(self) -> "Remote":
+    def without_secrets(self) -> Remote:
         tls = self._endpoints[0].tls
         tls = replace(tls, cert=None, key=None) if tls and isinstance(tls.key, bytes) else tls
         return type(self)(tuple(Endpoint(endpoint.target, None, tls) for endpoint in self._endpoints), self._timeout)
@@ -119,11 +119,7 @@ class Remote(Transport):
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         model = np.broadcast_to(super().empty((), dtype), shape)
-        if (
-            not (self._endpoints[0].is_unix and hasattr(os, "memfd_create"))
-            or not model.nbytes
-            or model.dtype.hasobject
-        ):
+        if not (self._endpoints[0].is_unix and CAN_SHARE) or not model.nbytes or model.dtype.hasobject:
             return super().empty(shape, dtype)
         return np.ndarray(model.shape, model.dtype, Region.create(model.nbytes))
 
@@ -182,7 +178,7 @@ def _start(call: RemoteCall, host: HostCall, attempt: SmallCall | None) -> None:
         call.start(host, attempt.error, attempt.sent)
 
 
-def _wait(ended: "threading.Lock", deadline: float) -> bool:
+def _wait(ended: threading.Lock, deadline: float) -> bool:
     """False if the deadline comes first."""
     return ended.acquire(timeout=-1 if deadline == math.inf else max(deadline - time.monotonic(), 0))
 

@@ -11,6 +11,7 @@ from normd.client._handles import new_number
 from normd.v1 import normd_pb2 as pb
 from normd.wire.dtypes import Array
 from normd.wire.errors import UnavailableError
+from normd.wire.memory import create_memory
 from normd.wire.messages import read_error, sharing_path
 from normd.wire.pieces import PIECE_BYTES
 
@@ -27,13 +28,9 @@ class Region(mmap.mmap):
     address: int
 
     @staticmethod
-    def create(size: int) -> "Region":
-        import fcntl  # Linux only, as the server is
-
-        descriptor = os.memfd_create("normd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    def create(size: int) -> Region:
+        descriptor = create_memory("normd", size)
         try:
-            os.ftruncate(descriptor, size)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             region = Region(descriptor, size)
         except BaseException:
             os.close(descriptor)

@@ -56,7 +56,7 @@ def _form(
     return _Form(whole_header(plan, handles, size), tuple(sent), size, tuple(outputs), offset, extras_of(plan))
 
 
-def small_call(request: Request, deadline: float) -> "SmallCall | None":
+def small_call(request: Request, deadline: float) -> SmallCall | None:
     """None unless the call is a small one on plain arrays and handles."""
     if request.out is not None:
         return None

@@ -100,7 +100,7 @@ def _agree(module: nn.Module, candidate: dict[str, Any], x: Tensor, dtype: torch
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             wanted = original.forward(x)
-        except (RuntimeError, TypeError, ValueError):
+        except RuntimeError, TypeError, ValueError:
             return bool(x.dtype != dtype)  # it need not take mixed dtypes
         got = replacement.forward(x)
     if not isinstance(wanted, Tensor) or (wanted.dtype, wanted.shape) != (got.dtype, got.shape):

@@ -1,7 +1,7 @@
 """torch's two norms, with its arguments and state-dict keys, and a client."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from normd.client._torch_ops import normalize
 from normd.wire.errors import InvalidArgumentError
 
 # What decides the output's dtype: torch's rule, or that of a plain module like Gemma's, Llama's or T5's.
-DtypeRule: TypeAlias = Literal["torch", "input", "promoted", "weight"]
+type DtypeRule = Literal["torch", "input", "promoted", "weight"]
 
 
 def layer_norm(
@@ -73,10 +73,10 @@ class Link:
             raise InvalidArgumentError(f"client is a {type(client).__name__}; it must be a normd Client")
         self.client = client
 
-    def __deepcopy__(self, memo: object) -> "Link":
+    def __deepcopy__(self, memo: object) -> Link:
         return self
 
-    def __reduce__(self) -> tuple[type["Link"], tuple[Client]]:
+    def __reduce__(self) -> tuple[type[Link], tuple[Client]]:
         return Link, (self.client.without_secrets(),)
 
 

@@ -61,7 +61,7 @@ class Transport(ABC):
     @abstractmethod
     async def run_async(self, request: Request) -> dict[str, Any]: ...
 
-    def without_secrets(self) -> "Transport":
+    def without_secrets(self) -> Transport:
         return self
 
     def empty(self, shape: Any, dtype: Any) -> Array:

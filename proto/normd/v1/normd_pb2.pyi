@@ -2,7 +2,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -128,7 +129,7 @@ class Call(_message.Message):
     span: Span
     continuation: bool
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., timeout: _Optional[float] = ..., operation: _Optional[_Union[Operation, _Mapping]] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., block_rows: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., continuation: bool = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., timeout: _Optional[float] = ..., operation: _Optional[_Union[Operation, _Mapping]] = ..., put: _Optional[_Union[Put, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., block_rows: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., continuation: _Optional[bool] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -150,7 +151,7 @@ class Result(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     last: bool
     error: Error
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., last: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., last: _Optional[bool] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("cancel", "release", "calls", "message_bytes", "data")
@@ -174,7 +175,7 @@ class StreamResponse(_message.Message):
     draining: bool
     results: _containers.RepeatedCompositeFieldContainer[Result]
     data: bytes
-    def __init__(self, draining: bool = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, draining: _Optional[bool] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
     __slots__ = ("operation",)

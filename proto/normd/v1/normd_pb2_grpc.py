@@ -5,7 +5,7 @@ import warnings
 
 from normd.v1 import normd_pb2 as normd_dot_v1_dot_normd__pb2
 
-GRPC_GENERATED_VERSION = '1.71.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + f' but the generated code in normd/v1/normd_pb2_grpc.py depends on'
+        + ' but the generated code in normd/v1/normd_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class NormServiceStub(object):
+class NormServiceStub:
     """Runs ops on one device, and batches the calls of all clients.
     """
 
@@ -52,7 +52,7 @@ class NormServiceStub(object):
                 _registered_method=True)
 
 
-class NormServiceServicer(object):
+class NormServiceServicer:
     """Runs ops on one device, and batches the calls of all clients.
     """
 
@@ -120,7 +120,7 @@ def add_NormServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class NormService(object):
+class NormService:
     """Runs ops on one device, and batches the calls of all clients.
     """
 

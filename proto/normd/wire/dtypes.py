@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import ml_dtypes  # it can take half a second, and most programs have no use for it
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+type Array = np.ndarray[Any, np.dtype[Any]]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32")
@@ -19,8 +20,6 @@ ITEMSIZE = {name: 2 if name == "bfloat16" else np.dtype(name).itemsize for name 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
-    import ml_dtypes  # it can take half a second, and most programs have no use for it
-
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype
 

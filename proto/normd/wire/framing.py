@@ -5,7 +5,7 @@ Protobuf reads and writes the headers. The `data` field is joined and sliced by 
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Protocol
 
 from google.protobuf.message import DecodeError, Message
 
@@ -16,10 +16,9 @@ _VARINT, _BYTES = 0, 2
 _HEADERS_TAG, _DATA_TAG = 3 << 3 | _BYTES, 15 << 3 | _BYTES
 _NOTHING = memoryview(b"")
 
-Buffer: TypeAlias = bytes | memoryview
-M = TypeVar("M", bound=Message)
+type Buffer = bytes | memoryview
 # A call or a result, ready to be sent: its `header_field`, the size of its payload, and that payload.
-Frame: TypeAlias = tuple[bytes, int, Sequence[Buffer]]
+type Frame = tuple[bytes, int, Sequence[Buffer]]
 
 
 def header_field(header: bytes) -> bytes:
@@ -71,14 +70,14 @@ def _prefix(tag: int, length: int) -> bytes:
     return bytes([*encoded, length])
 
 
-def parse(kind: type[M], raw: bytes) -> M:
+def parse[M: Message](kind: type[M], raw: bytes) -> M:
     try:
         return kind.FromString(raw)
     except DecodeError:
         raise InvalidArgumentError(f"the message is not a valid {kind.__name__}") from None
 
 
-def unpack(kind: type[M], raw: bytes) -> tuple[M, memoryview]:
+def unpack[M: Message](kind: type[M], raw: bytes) -> tuple[M, memoryview]:
     """A message's other fields, and its `data`: a view of `raw` if it is there once. Any legal encoding is accepted."""
     position = 0
     with suppress(IndexError):
@@ -120,10 +119,7 @@ class _Sized(Protocol):
     size: int
 
 
-H = TypeVar("H", bound=_Sized)
-
-
-class Deframer(Generic[H]):
+class Deframer[H: _Sized]:
     """Gives each payload byte of a stream to the header that declared it."""
 
     def __init__(self) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from normd.wire.dtypes import FLOATS, INTEGERS
 
-Kind: TypeAlias = Literal["normalize", "gradient", "moments", "channel_stats", "batch_norm"]
-Norm: TypeAlias = Literal["layer", "rms", "l2"]
+type Kind = Literal["normalize", "gradient", "moments", "channel_stats", "batch_norm"]
+type Norm = Literal["layer", "rms", "l2"]
 
 
 class Slot(IntEnum):

@@ -31,7 +31,7 @@ class ChannelStats:
     def sumsq(self) -> Any:
         return (self.var + self.mean * self.mean) * self.count if self.count else self._zeros()
 
-    def __add__(self, other: "ChannelStats") -> "ChannelStats":
+    def __add__(self, other: ChannelStats) -> ChannelStats:
         if not isinstance(other, ChannelStats):
             return NotImplemented
         if len(self.mean) != len(other.mean):
@@ -45,7 +45,7 @@ class ChannelStats:
         with np.errstate(all="ignore"):
             return heavy._absorb(light)
 
-    def __radd__(self, other: int) -> "ChannelStats":
+    def __radd__(self, other: int) -> ChannelStats:
         return self if other == 0 else NotImplemented
 
     @property
@@ -55,7 +55,7 @@ class ChannelStats:
     def _zeros(self) -> Any:
         return self._library.zeros_like(self.mean)
 
-    def _absorb(self, light: "ChannelStats") -> "ChannelStats":
+    def _absorb(self, light: ChannelStats) -> ChannelStats:
         xp = self._library
         light_mean, light_low, light_var, light_std = map(
             xp.asarray, (light.mean, light.mean_low, light.var, light.std)

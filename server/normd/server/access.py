@@ -6,13 +6,12 @@ import logging
 import ssl
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from normd.wire.errors import InvalidArgumentError, UnauthenticatedError
 from normd.wire.tokens import METADATA_KEY, PREFIX, parse_tokens
 
 log = logging.getLogger("normd")
-T = TypeVar("T")
 
 
 class AccessFiles(NamedTuple):
@@ -32,7 +31,7 @@ class Certificates(NamedTuple):
     client_ca: bytes | None
 
 
-class Watched(Generic[T]):
+class Watched[T]:
     """The last good reading of some files. One that is half replaced, or broken, changes nothing."""
 
     def __init__(self, paths: Iterable[Path | None], read: Callable[[], T]) -> None:

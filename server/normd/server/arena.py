@@ -1,29 +1,20 @@
-"""The memory through which tensors pass between the front ends and the engine.
-
-It is a memfd, so it needs no room in /dev/shm, and is gone with the last process that has it.
-"""
+"""The memory through which tensors pass between the front ends and the engine."""
 
 import bisect
 import mmap
-import os
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 from normd.server.settings import LEASED_ARENA_BYTES, OWN_ARENA_BYTES
+from normd.wire.memory import create_memory
 
 ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def create_memory(name: str, size: int) -> int:
-    descriptor = os.memfd_create(name)
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 def arena_bytes(workers: int) -> int:
@@ -35,11 +26,11 @@ def create_arena(workers: int) -> int:
     return create_memory("normd-arena", arena_bytes(workers))
 
 
-def own_part(worker: int) -> "Pool":
+def own_part(worker: int) -> Pool:
     return Pool(LEASED_ARENA_BYTES + worker * OWN_ARENA_BYTES, OWN_ARENA_BYTES)
 
 
-def leased_part() -> "Pool":
+def leased_part() -> Pool:
     return Pool(0, LEASED_ARENA_BYTES)
 
 

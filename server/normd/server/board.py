@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normd.server.arena import create_memory
 from normd.wire.dtypes import Array
 from normd.wire.errors import BY_STATUS
+from normd.wire.memory import create_memory
 from normd.wire.ops import OPS
 
 _next_cell = itertools.count().__next__

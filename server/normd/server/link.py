@@ -5,7 +5,7 @@ A front end sends `(verb, ticket, *arguments)`. If the ticket is not 0, the engi
 
 import marshal
 import struct
-from typing import Any, TypeAlias
+from typing import Any
 
 RUN = 0  # (tables, bytes that they touch) -> when the launch began; a job whose deadline was before that is dropped
 LEASE = 1  # (size) -> the start of a range of the arena
@@ -14,7 +14,7 @@ REDEEM = 3  # (a ticket for a region of shared memory) -> (its address, its size
 UNSHARE = 4  # (its address)
 
 # A problem's fields, its jobs, and their deadlines by `time.monotonic`, or None if none has one.
-Table: TypeAlias = tuple[tuple[Any, ...], bytes, list[float] | None]
+type Table = tuple[tuple[Any, ...], bytes, list[float] | None]
 
 _LENGTH = struct.Struct("I")
 

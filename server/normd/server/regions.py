@@ -1,6 +1,5 @@
 """The engine's side of shared memory: it takes callers' memfds on a side socket, and maps and pins each once."""
 
-import fcntl
 import mmap
 import os
 import secrets
@@ -13,6 +12,7 @@ from normd.kernels import Backend
 from normd.server.arena import address_of
 from normd.server.settings import SHARED_REGIONS, shared_bytes_limit
 from normd.wire.errors import InvalidArgumentError, NormdError, OverloadedError
+from normd.wire.memory import can_shrink
 from normd.wire.messages import write_error
 
 _TICKET_SECONDS = 10
@@ -57,7 +57,7 @@ class Regions:
     def _map(self, descriptors: list[int]) -> int:
         try:
             # A file that shrank under its mapping would kill the engine with SIGBUS.
-            if len(descriptors) != 1 or not fcntl.fcntl(descriptors[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if len(descriptors) != 1 or can_shrink(descriptors[0]):
                 raise ValueError("it is not sealed")
             memory = mmap.mmap(descriptors[0], 0)
         except (OSError, ValueError) as error:

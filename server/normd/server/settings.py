@@ -44,12 +44,12 @@ def _cgroup_limit(name: str) -> float:
     try:
         limit, *period = Path("/sys/fs/cgroup", name).read_text().split()
         return int(limit) / int(period[0] if period else 1)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return math.inf
 
 
 def usable_cores() -> int:
-    return math.ceil(min(len(os.sched_getaffinity(0)), _cgroup_limit("cpu.max")))
+    return math.ceil(min(os.process_cpu_count() or 1, _cgroup_limit("cpu.max")))
 
 
 def spin_seconds() -> float:

@@ -128,7 +128,7 @@ class _Supervisor:
         self._wait([child], None)
         try:
             message = child.line.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise _death_of(child) from None
         if isinstance(message, NormdError):
             raise _Failure(message) if self._monitor.restarts else message

@@ -4,7 +4,7 @@
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.operands import L2
@@ -27,9 +27,9 @@ from normd.kernels.cpu.simd import (
 _BLOCK = 32 * LANES  # values that are summed in `acc`
 _BATCH = 256  # blocks in one float64 sum
 
-Sums: TypeAlias = tuple[float, float, float, float, float]  # of d, d², g, g·d and |g|
-_VecSums: TypeAlias = tuple[Vec, Vec, Vec, Vec, Vec]
-Upstream: TypeAlias = tuple[int, int] | None  # in a gradient, the addresses of dy and of the widened weight (or 0)
+type Sums = tuple[float, float, float, float, float]  # of d, d², g, g·d and |g|
+type _VecSums = tuple[Vec, Vec, Vec, Vec, Vec]
+type Upstream = tuple[int, int] | None  # in a gradient, the addresses of dy and of the widened weight (or 0)
 
 
 class Span(NamedTuple):

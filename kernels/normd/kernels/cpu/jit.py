@@ -5,14 +5,12 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import llvmlite.binding as llvm
 import numba
 
 from normd.kernels.cache import cache_directory
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 MODEL = llvm.get_host_cpu_name()
 FEATURES = f"{numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()} {numba.__version__}"
@@ -23,11 +21,11 @@ _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__fi
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def called(function: F) -> F:
+def called[F: Callable[..., Any]](function: F) -> F:
     return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 

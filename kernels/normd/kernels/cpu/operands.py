@@ -1,6 +1,6 @@
 """How a kernel reads its jobs, and the operands whose dtype it learns only when it runs."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,8 @@ UNITS, SCALAR = len(Slot), len(Slot) + 1
 NORM, REPEATS, GROUPS, INNER, RUN, PERIOD = range(len(Slot), len(Slot) + 6)
 LAYER, RMS, L2 = range(3)
 
-Job: TypeAlias = Any  # one row of the table
-Shape: TypeAlias = Any
+type Job = Any  # one row of the table
+type Shape = Any
 
 _FLOAT16, _BFLOAT16, _FLOAT32, _FLOAT64 = (WITNESSES[name] for name in FLOATS)
 

@@ -6,7 +6,7 @@ int16 for bfloat16. Memory is addressed by integers.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -23,8 +23,8 @@ WITNESSES: dict[str, Any] = {
     **{name: np.dtype(name).type(0) for name in ("float32", "float64", "int8", "uint8", "int32")},
 }
 
-Witness: TypeAlias = Any
-Vec: TypeAlias = Any
+type Witness = Any
+type Vec = Any
 
 _CACHE_LINE = 64
 _I32 = ir.IntType(32)

@@ -76,9 +76,7 @@ class CudaBackend(Backend):
         plans = common_plans([4, 64, 100, 768, 1001, 4096])
         programs = [program(plan.problem, plan.units, True, True, self._card) for plan in plans]
         variants = {launch.variant for each in programs for launch in each.launches}
-        with ThreadPoolExecutor(
-            len(os.sched_getaffinity(0)), initializer=runtime.setDevice, initargs=(self.index,)
-        ) as pool:
+        with ThreadPoolExecutor(os.process_cpu_count(), initializer=runtime.setDevice, initargs=(self.index,)) as pool:
             list(pool.map(self._launcher.load, variants))
 
     def schedule(self, tables: Mapping[Problem, bytes]) -> Work:

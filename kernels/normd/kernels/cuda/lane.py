@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import cupy
 from cupy.cuda import runtime
@@ -17,7 +17,7 @@ TABLE_JOBS = 4096
 PORTABLE_AND_MAPPED = 3  # cudaHostAlloc's and cudaHostRegister's flags
 _KEPT_BYTES = 256 << 20  # of the card, between jobs
 
-Job: TypeAlias = tuple[Any, ...]  # the fields of `JOB`
+type Job = tuple[Any, ...]  # the fields of `JOB`
 
 
 class Lane:
