@@ -14,9 +14,9 @@ from normd.kernels.cpu.simd import LANES, WITNESSES, Vec, Witness, fma, load, pr
 from normd.wire.dtypes import Array
 
 _FLOAT64 = WITNESSES["float64"]
-_ROWS = 8  # that are summed in registers
-_WRITTEN_ROWS = 4
-_BATCH = 128 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
+_ROWS = 16  # that are summed in registers
+_WRITTEN_ROWS = 8
+_BATCH = 64 * _ROWS  # rows in one sum; a float64 input cannot afford the roundings of many more
 
 
 @inlined
