@@ -115,18 +115,25 @@ def normalize_rows(stored: Witness, acc: Witness, table: Array, shape: Shape) ->
         given, residual, y, means, rstds, eps = job[X], job[OTHER], job[Y], job[MEAN], job[SPREAD], scalar_of(job)
         x, affine, index = job[FIRST] if residual else given, (weights, biases, shape[RUN], shape[PERIOD]), 0
         elementwise = shape[RUN] == 1 and shape[PERIOD] == width
+        only_scales = norm != LAYER and not (weights or biases)
         for row in range(job[UNITS] * shape[GROUPS]):
             at = row * width
             if residual:
                 _add(stored, acc, given, residual, x, at, at + width)
-            moments = settle_row(stored, acc, Span(x, at, 1, 0, width), None, 0.0, norm == LAYER, 1.0)
+            if norm == LAYER:
+                moments = settle_row(stored, acc, Span(x, at, 1, 0, width), None, 0.0, True, 1.0)
+            else:  # apart, so that the compiler drops the mean's sum
+                moments = settle_row(stored, acc, Span(x, at, 1, 0, width), None, 0.0, False, 1.0)
             root, outer = inverse_spread(moments, norm, eps, width)
             centre = centre_of(acc, moments.frame, moments.low, root, outer, eps)
             if means:
                 write(acc, means, row, (moments.frame.shift + moments.low) / moments.frame.scale)
             if rstds:
                 write(acc, rstds, row, root * outer)
-            if elementwise:
+            if only_scales and centre.scale == 1:
+                # With these constants the compiler leaves one multiplication. Adding −0 changes nothing.
+                write_run(stored, stored, acc, x, y, at, width, Centre(1.0, 0.0, 0.0, centre.gain), 0, 0, 1.0, -0.0)
+            elif elementwise:
                 write_run(stored, stored, acc, x, y, at, width, centre, weights, biases, 1.0, 0.0)
             else:
                 index = _write_row(stored, acc, x, y, at, at + width, centre, affine, index)
