@@ -256,3 +256,9 @@ def test_empty(client):
     assert stats.count == 0
     assert_array_equal([stats.sum, stats.sumsq], np.zeros((2, 768)))
     ref.check_channel_stats(client.channel_stats([x, normal((3, 768)), x]), normal((3, 768)))
+
+
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_no_weight_gives_the_bits_of_a_weight_of_ones(client, scale):
+    x = np.float32([[-0.0, scale, 2 * scale]])
+    assert client.rms_norm(x).tobytes() == client.rms_norm(x, np.ones(3, "float32")).tobytes()

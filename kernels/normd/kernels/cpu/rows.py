@@ -131,8 +131,8 @@ def normalize_rows(stored: Witness, acc: Witness, table: Array, shape: Shape) ->
             if rstds:
                 write(acc, rstds, row, root * outer)
             if only_scales and centre.scale == 1:
-                # With these constants the compiler leaves one multiplication. Adding −0 changes nothing.
-                write_run(stored, stored, acc, x, y, at, width, Centre(1.0, 0.0, 0.0, centre.gain), 0, 0, 1.0, -0.0)
+                # The same arithmetic, with constants that let the compiler drop the centring.
+                write_run(stored, stored, acc, x, y, at, width, Centre(1.0, 0.0, 0.0, centre.gain), 0, 0, 1.0, 0.0)
             elif elementwise:
                 write_run(stored, stored, acc, x, y, at, width, centre, weights, biases, 1.0, 0.0)
             else:
