@@ -4,10 +4,10 @@ import ipaddress
 import os
 import re
 import socket
+import ssl
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-lazy import ssl
 
 import grpc
 
