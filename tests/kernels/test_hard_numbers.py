@@ -160,6 +160,24 @@ def test_batch_norm_at_the_ends_of_the_range(client, dtype, value, mean, var, ep
     ref.check_batch_norm(client.batch_norm(x, mean, var, eps=eps), x, mean, var, eps=eps)
 
 
+@pytest.mark.parametrize("shape", [(40, 5), (2, 5, 100)])
+def test_batch_norm_whose_weight_over_the_spread_is_out_of_range(client, shape):
+    std, weight = np.array([1e-10, 1e10, 1, 1e-10, 1]), single([1e35, 1e-38, 0, 0, -3])
+    x, mean = np.moveaxis(np.moveaxis(normal(shape), 1, -1) * single(std), -1, 1), std / 3
+    y = client.batch_norm(x, mean, std**2, weight, layout="nchw", eps=0)
+    ref.check_batch_norm(y, x, mean, std**2, weight, layout="nchw", eps=0)
+    alone = client.batch_norm(x[:, 4:], mean[4:], std[4:] ** 2, weight[4:], layout="nchw", eps=0)
+    assert ref.same_bits(y[:, 4:], alone)
+
+
+def test_every_bfloat16_is_rounded_to_even_and_no_nan_is_lost(client):
+    bits = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    bias = bits.ravel().view(np.float32)
+    y = client.layer_norm(np.zeros(bias.size, BFLOAT16), None, bias)
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(y.astype(np.float32), bias.astype(BFLOAT16).astype(np.float32))
+
+
 def test_overflowing_squares(client):
     assert_allclose(client.rms_norm(np.full(512, 1e18, np.float32)), 1, rtol=1e-6)
 

@@ -16,7 +16,7 @@ from normd.kernels.cpu.centring import (
     scale_for,
     settle,
 )
-from normd.kernels.cpu.columns import column_sums, columns_for, describe, new_terms, write_columns
+from normd.kernels.cpu.columns import column_sums, columns_for, describe, is_folded, new_terms, write_columns
 from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.operands import (
     BIAS,
@@ -127,6 +127,7 @@ def normalize_groups_last(stored: Witness, acc: Witness, table: Array, shape: Sh
                 centre = _fitted(acc, centre_of(_FLOAT64, frame, found[group, 2], root, outer, eps), eps > 0)
                 for channel in range(group * inner, (group + 1) * inner):
                     describe(
+                        acc,
                         terms,
                         channel,
                         centre,
@@ -148,11 +149,15 @@ def normalize_given(stored: Witness, out: Witness, acc: Witness, table: Array, s
             centre = _fitted(acc, Centre(1.0, mean, 0.0, rstd), var + eps > 0)
             weight, bias = _given(job, shape, WEIGHT, channel, 1.0), _given(job, shape, BIAS, channel, 0.0)
             for place in range(channel * copies, (channel + 1) * copies):
-                describe(terms, place, centre, weight, bias)
+                describe(acc, terms, place, centre, weight, bias)
         if plane < _LONG_RUN:
             write_columns(stored, out, acc, x, y, 0, job[UNITS] * channels * plane, terms, channels * plane)
             continue
         for row in range(job[UNITS] * channels):
             at = row % channels
-            centre = Centre(terms[0, at], -terms[1, at], terms[2, at], terms[3, at])
-            write_run(stored, out, acc, x, y, row * plane, plane, centre, 0, 0, terms[4, at], terms[5, at])
+            shift, weight, bias = -terms[1, at], terms[4, at], terms[5, at]
+            if is_folded(terms, at):  # the same arithmetic, with constants that the compiler drops
+                write_run(stored, out, acc, x, y, row * plane, plane, Centre(1.0, shift, 0.0, 1.0), 0, 0, weight, bias)
+            else:
+                centre = Centre(terms[0, at], shift, terms[2, at], terms[3, at])
+                write_run(stored, out, acc, x, y, row * plane, plane, centre, 0, 0, weight, bias)

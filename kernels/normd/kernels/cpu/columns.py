@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from normd.kernels.cpu.centring import Centre
+from normd.kernels.cpu.centring import Centre, in_range
 from normd.kernels.cpu.jit import called, inlined
 from normd.kernels.cpu.simd import LANES, WITNESSES, Vec, Witness, fma, load, prefetch, splat, store
 from normd.wire.dtypes import Array
@@ -65,9 +65,22 @@ def new_terms(acc: Witness, repeat: int) -> Array:
 
 
 @inlined
-def describe(terms: Array, place: int, centre: Centre, weight: float, bias: float) -> None:
+def describe(acc: Witness, terms: Array, place: int, centre: Centre, weight: float, bias: float) -> None:
+    """Folds `low` and the gain into the weight and bias, where they stay in range.
+
+    The shift must be the `acc` nearest the mean. No x is nearer, so the bias gains no more than x̂·weight.
+    """
+    slope = centre.gain * weight
+    if centre.scale == 1 and (weight == 0 or in_range(acc, slope * slope)):
+        centre, weight, bias = Centre(1.0, centre.shift, 0.0, 1.0), slope, bias - centre.low * slope
     terms[0, place], terms[1, place], terms[2, place] = centre.scale, -centre.shift, centre.low
     terms[3, place], terms[4, place], terms[5, place] = centre.gain, weight, bias
+
+
+@inlined
+def is_folded(terms: Array, place: int) -> bool:
+    """Whether y = (x − shift)·weight + bias."""
+    return bool((terms[0, place] == 1) & (terms[2, place] == 0) & (terms[3, place] == 1))
 
 
 @inlined
@@ -78,23 +91,20 @@ def _write_vector(
     store(out, y, at, count, fma(value, terms[4], terms[5]))
 
 
-@called
-def write_columns(
-    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, repeat: int
+@inlined
+def _write_bands(
+    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, folded: bool
 ) -> None:
-    """Normalizes a sample, a few rows of the matrix at a time, so that a column's terms stay in registers."""
-    columns, pitch, address = columns_for(repeat), terms.shape[1], terms.ctypes.data
-    for term in range(6):
-        for column in range(repeat, columns):
-            terms[term, column] = terms[term, column - repeat]
+    pitch, address = terms.shape[1], terms.ctypes.data
+    columns = pitch - LANES
     for top in range(start, start + size, _WRITTEN_ROWS * columns):
         bottom = ahead = min(top + _WRITTEN_ROWS * columns, start + size)
         for column in range(0, columns, LANES):
             held = (
-                load(acc, acc, address, column, LANES),
+                splat(acc, 1.0) if folded else load(acc, acc, address, column, LANES),
                 load(acc, acc, address, column + pitch, LANES),
-                load(acc, acc, address, column + 2 * pitch, LANES),
-                load(acc, acc, address, column + 3 * pitch, LANES),
+                splat(acc, 0.0) if folded else load(acc, acc, address, column + 2 * pitch, LANES),
+                splat(acc, 1.0) if folded else load(acc, acc, address, column + 3 * pitch, LANES),
                 load(acc, acc, address, column + 4 * pitch, LANES),
                 load(acc, acc, address, column + 5 * pitch, LANES),
             )
@@ -107,3 +117,20 @@ def write_columns(
             while at < bottom:
                 _write_vector(stored, out, acc, x, y, at, min(columns - column, bottom - at), held)
                 at += columns
+
+
+@called
+def write_columns(
+    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, repeat: int
+) -> None:
+    """Normalizes a sample, a few rows of the matrix at a time, so that a column's terms stay in registers."""
+    for term in range(6):
+        for column in range(repeat, columns_for(repeat)):
+            terms[term, column] = terms[term, column - repeat]
+    folded = True
+    for place in range(repeat):
+        folded &= is_folded(terms, place)
+    if folded:  # the same arithmetic, with constants that the compiler drops
+        _write_bands(stored, out, acc, x, y, start, size, terms, True)
+    else:
+        _write_bands(stored, out, acc, x, y, start, size, terms, False)

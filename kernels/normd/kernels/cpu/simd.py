@@ -27,7 +27,9 @@ type Witness = Any
 type Vec = Any
 
 _CACHE_LINE = 64
-_I32 = ir.IntType(32)
+_I16, _I32 = ir.IntType(16), ir.IntType(32)
+# The order in which AVX2 narrows lanes. It is its own inverse.
+_PACKED = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]
 _FLOAT16, _BFLOAT16 = types.uint16, types.int16
 
 
@@ -102,11 +104,22 @@ def _narrow(builder: Any, value: Any, stored: Any, target: Any) -> Any:
     value = _resize(builder, value, _of(ir.FloatType()))
     if stored == _FLOAT16:
         return builder.bitcast(builder.fptrunc(value, _of(ir.HalfType())), target)
-    bits, sixteen = builder.bitcast(value, _of(_I32)), _constant(_I32, 16)
-    odd = builder.and_(builder.lshr(bits, sixteen), _constant(_I32, 1))
-    nearest = builder.add(builder.add(bits, _constant(_I32, 0x7FFF)), odd)
-    nearest = builder.select(builder.fcmp_unordered("uno", value, value), _constant(_I32, 0x7FC00000), nearest)
-    return builder.trunc(builder.lshr(nearest, sixteen), target)
+    return _to_bfloat16(builder, value)
+
+
+def _to_bfloat16(builder: Any, value: Any) -> Any:
+    """Rounds to even in 16-bit lanes, which take half the registers. A NaN must be quiet, as arithmetic leaves it."""
+    halves, result = builder.bitcast(value, ir.VectorType(_I16, 2 * LANES)), _of(_I16)
+
+    def pick(vector: Any, lanes: list[int]) -> Any:
+        return builder.shuffle_vector(vector, vector, ir.Constant(_of(_I32), lanes))
+
+    low, high = (pick(halves, [2 * lane + half for lane in _PACKED]) for half in (0, 1))
+    tipped = builder.or_(low, builder.and_(high, _constant(_I16, 1)))
+    carry = builder.zext(builder.icmp_unsigned(">", tipped, _constant(_I16, 0x8000)), result)
+    # Only a NaN can carry into the sign, or out of it. The first call stops the one, and the second the other.
+    nearest = _llvm(builder, "llvm.sadd.sat.{}", result, result, high, carry)
+    return pick(_llvm(builder, "llvm.umax.{}", result, result, nearest, high), _PACKED)
 
 
 @_intrinsic
