@@ -26,7 +26,7 @@ WITNESSES: dict[str, Any] = {
 type Witness = Any
 type Vec = Any
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
 _I16, _I32 = ir.IntType(16), ir.IntType(32)
 # The order in which AVX2 narrows lanes. It is its own inverse.
 _PACKED = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]
@@ -122,6 +122,38 @@ def _to_bfloat16(builder: Any, value: Any) -> Any:
     return pick(_llvm(builder, "llvm.umax.{}", result, result, nearest, high), _PACKED)
 
 
+def _copy_first(builder: Any, target: Any, source: Any, count: Any, itemsize: int) -> None:
+    """Copies fewer than LANES values, in a move for each bit of `count`. Masked moves are slower without AVX-512."""
+    for bit in range(LANES.bit_length() - 1):
+        with builder.if_then(builder.trunc(builder.lshr(count, count.type(bit)), ir.IntType(1))):
+            offset = builder.mul(builder.and_(count, count.type(-2 << bit)), count.type(itemsize))
+            there, here = (cgutils.pointer_add(builder, end, offset) for end in (target, source))
+            cgutils.raw_memcpy(builder, there, here, count.type(1 << bit), itemsize)
+
+
+def _load_first(builder: Any, pointer: Any, count: Any, itemsize: int) -> Any:
+    """Reads a whole vector, unless its unwanted lanes might lie in a page that is not mapped."""
+    vector = pointer.type.pointee
+    within = builder.and_(builder.ptrtoint(pointer, count.type), count.type(_PAGE - 1))
+    safe = builder.icmp_signed("<=", within, count.type(_PAGE - LANES * itemsize))
+    raw, room = (cgutils.alloca_once(builder, vector) for _ in range(2))
+    with builder.if_else(builder.or_(safe, builder.icmp_signed(">=", count, count.type(LANES))), True) as (whole, part):
+        with whole:
+            builder.store(builder.load(pointer, align=1), raw)
+        with part:
+            _copy_first(builder, room, pointer, count, itemsize)
+            builder.store(builder.load(room), raw)
+    return builder.select(_first_lanes(builder, count), builder.load(raw), ir.Constant(vector, None))
+
+
+def _store_first(builder: Any, pointer: Any, count: Any, itemsize: int, raw: Any) -> None:
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
+        with whole:
+            builder.store(raw, pointer, align=1)
+        with part:
+            _copy_first(builder, pointer, cgutils.alloca_once_value(builder, raw), count, itemsize)
+
+
 @_intrinsic
 def load(typing: Any, stored: Any, acc: Any, address: Any, index: Any, count: Any) -> Any:
     """`count` values (1 to LANES) from `index` on, as a vector of `acc`. The other lanes are zero."""
@@ -129,9 +161,7 @@ def load(typing: Any, stored: Any, acc: Any, address: Any, index: Any, count: An
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = _of(context.get_value_type(stored))
         pointer = _pointer(context, builder, stored, arguments[2], arguments[3], vector)
-        # LLVM makes a plain load of this where `count` is the constant LANES.
-        mask, zeros = _first_lanes(builder, arguments[4]), ir.Constant(vector, None)
-        raw = _llvm(builder, "llvm.masked.load.{}.p0", vector, vector, pointer, _I32(1), mask, zeros)
+        raw = _load_first(builder, pointer, arguments[4], stored.bitwidth // 8)
         return _widen(builder, raw, stored, _of(context.get_value_type(acc)))
 
     return _VecType(acc)(stored, acc, types.int64, types.int64, types.int64), generate
@@ -144,8 +174,9 @@ def store(typing: Any, stored: Any, address: Any, index: Any, count: Any, vec: A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = _of(context.get_value_type(stored))
         pointer = _pointer(context, builder, stored, arguments[1], arguments[2], vector)
-        raw, mask = _narrow(builder, arguments[4], stored, vector), _first_lanes(builder, arguments[3])
-        _llvm(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), raw, pointer, _I32(1), mask)
+        _store_first(
+            builder, pointer, arguments[3], stored.bitwidth // 8, _narrow(builder, arguments[4], stored, vector)
+        )
         return context.get_dummy_value()
 
     return types.none(stored, types.int64, types.int64, types.int64, vec), generate
