@@ -24,14 +24,14 @@ services:
 
   prometheus:
     <<: *confined
-    image: docker.io/prom/prometheus:v3.5.0
+    image: docker.io/prom/prometheus:v3.15.0
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["./prometheus:/etc/prometheus:ro", "metrics:/prometheus"]
     restart: unless-stopped
 
   grafana:
     <<: *confined
-    image: docker.io/grafana/grafana:12.1.0
+    image: docker.io/grafana/grafana:13.2.3
     # There is no account, and so no password. Whoever reaches the port can look.
     environment:
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
@@ -40,6 +40,8 @@ services:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      # Updating the bundled Prometheus plugin fails on a read-only root, and leaves it unloaded.
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/normd.json
     ports: ["127.0.0.1:3000:3000"]
     volumes:
