@@ -17,7 +17,7 @@ from normd.wire.dtypes import Array
 from normd.wire.ops import OPS, Operand
 from normd.wire.pieces import PIECE_BYTES, Piece, cut, row_bytes, whole
 from normd.wire.plans import MAX_RANK
-from normd.wire.spans import is_plain
+from normd.wire.spans import as_plain, is_plain
 
 _LEAST_PIECE_BYTES = 2 << 20  # that are worth another thread's time
 _COPIED_PIECE_BYTES = 8 << 20
@@ -76,7 +76,7 @@ class Local(Transport):
             return
         piece_bytes = self._piece_bytes(call)
         if piece_bytes is None:
-            inputs = {operand: call.arrays[operand.name] for operand in plan.inputs}
+            inputs = {operand: as_plain(call.arrays[operand.name]) for operand in plan.inputs}
             parts = {operand: new_array(*everything.part(operand)) for operand in plan.outputs if not operand.is_cut}
             self._backend.compute(everything, plan.scalar, inputs, call.outputs | parts)
             call.merge(everything, parts)
@@ -104,16 +104,12 @@ class Local(Transport):
             wait([future for _, future in running if not future.cancel()])
 
     def _piece_bytes(self, call: HostCall) -> int | None:
-        """The size of a call's pieces, or None if the back end can take its arrays as they are, at once."""
+        """The size of a call's pieces, or None if the back end takes it at once."""
         plan, size = call.plan, call.arrays["x"].nbytes
-        plain = (
-            not plan.broadcast
-            and all(map(is_plain, call.arrays.values()))
-            and all(map(is_plain, call.outputs.values()))
-        )
-        if plain and size <= _LEAST_PIECE_BYTES:
+        direct = not plan.broadcast and all(map(is_plain, call.outputs.values()))
+        if direct and size <= _LEAST_PIECE_BYTES:
             return None
-        if not (plain and self._backend.in_host_memory):
+        if not (direct and self._backend.in_host_memory and all(map(is_plain, call.arrays.values()))):
             return _COPIED_PIECE_BYTES
         if len(call.outputs) == len(plan.outputs):
             return None if self._threads == 1 else max(size // (4 * self._threads), _LEAST_PIECE_BYTES)

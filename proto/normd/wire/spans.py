@@ -14,6 +14,10 @@ def is_plain(array: Array) -> bool:
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
+def as_plain(array: Array) -> Array:
+    return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
+
+
 def read_span(array: Array, start: int, stop: int) -> Array:
     """The values from `start` to `stop` in C order, flat and plain. Only those are ever copied."""
     if is_plain(array):
