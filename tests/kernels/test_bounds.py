@@ -1,4 +1,4 @@
-"""A kernel touches nothing beyond its arrays, even where a row ends in part of a vector."""
+"""Where a row ends in part of a vector, a kernel neither faults on what follows, nor uses or changes it."""
 
 import ctypes
 import mmap
@@ -11,22 +11,17 @@ from tests import reference as ref
 from tests.reference import normal
 
 
-@pytest.fixture(scope="module")
-def fenced():
+def fenced(array):
     """Copies an array to the very end of a page, after which any access faults."""
-
-    def copy(array):
-        memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
-        placed = memory[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype).reshape(array.shape)
-        placed[...] = array
-        return placed
-
-    return copy
+    memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
+    placed = memory[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype).reshape(array.shape)
+    placed[...] = array
+    return placed
 
 
 @pytest.mark.parametrize("dtype", ref.FLOATS, ids=str)
-def test_arrays_that_end_where_memory_does(fenced, dtype):
+def test_arrays_that_end_where_memory_does(dtype):
     client = Client.local("cpu")
     for width in range(1, 36):
         x, dy, weight = (fenced(normal(shape, dtype, seed)) for seed, shape in enumerate([(3, width)] * 2 + [width]))

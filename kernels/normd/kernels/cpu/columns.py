@@ -93,10 +93,18 @@ def _write_vector(
 
 @inlined
 def _write_bands(
-    stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, folded: bool
+    stored: Witness,
+    out: Witness,
+    acc: Witness,
+    x: int,
+    y: int,
+    start: int,
+    size: int,
+    terms: Array,
+    columns: int,
+    folded: bool,
 ) -> None:
     pitch, address = terms.shape[1], terms.ctypes.data
-    columns = pitch - LANES
     for top in range(start, start + size, _WRITTEN_ROWS * columns):
         bottom = ahead = min(top + _WRITTEN_ROWS * columns, start + size)
         for column in range(0, columns, LANES):
@@ -124,13 +132,14 @@ def write_columns(
     stored: Witness, out: Witness, acc: Witness, x: int, y: int, start: int, size: int, terms: Array, repeat: int
 ) -> None:
     """Normalizes a sample, a few rows of the matrix at a time, so that a column's terms stay in registers."""
+    columns = columns_for(repeat)
     for term in range(6):
-        for column in range(repeat, columns_for(repeat)):
+        for column in range(repeat, columns):
             terms[term, column] = terms[term, column - repeat]
     folded = True
     for place in range(repeat):
         folded &= is_folded(terms, place)
     if folded:  # the same arithmetic, with constants that the compiler drops
-        _write_bands(stored, out, acc, x, y, start, size, terms, True)
+        _write_bands(stored, out, acc, x, y, start, size, terms, columns, True)
     else:
-        _write_bands(stored, out, acc, x, y, start, size, terms, False)
+        _write_bands(stored, out, acc, x, y, start, size, terms, columns, False)
