@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,7 +13,7 @@ from normd.client import Client, InvalidArgumentError
 from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES, STREAMS
 from normd.v1.normd_pb2_grpc import NormServiceStub
 from tests import reference as ref
-from tests.server.stubs import chunked, compute, header
+from tests.server.stubs import chunked, compute, converse, header
 from tests.servers import engine_paused, eventually, is_idle, metric
 
 
@@ -103,3 +104,33 @@ def test_callers_that_stall_hold_up_nobody_and_are_cut_off(server, remote):
             with pytest.raises(grpc.RpcError, match=reason) as raised:
                 list(call)
             assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "channel_stats"])
+def test_a_long_stream_lets_a_call_that_waits_for_its_arena_go_first(server, remote, op):
+    x = ref.normal((12_000, 1000))
+    inputs = {"x": x} | ({"weight": x[0], "bias": x[1, :1]} if op == "layer_norm" else {})
+    call = header(1, op, dict(reversed(inputs.items())))
+    payload = b"".join(array.tobytes() for array in reversed(inputs.values()))
+    hurry = threading.Event()
+
+    def slowly():
+        for message in chunked(call, payload, 100_000):
+            hurry.wait(0.05)
+            yield message
+        assert hurry.is_set(), "the other call had to wait for all of this one"
+
+    # Broadcast, the weight and the bias leave the arena no room for anything else.
+    shape = (1, 2, (LEASED_ARENA_BYTES - (1 << 20)) // 44)
+    wide = np.broadcast_to(np.array([[1], [3]], np.float16), shape)
+    with grpc.insecure_channel(server.address) as channel, ThreadPoolExecutor(1) as pool:
+        stub = NormServiceStub(channel)
+        streamed = pool.submit(converse, stub, slowly())
+        eventually(lambda: metric(server, "normd_arena_used_bytes"))
+        y = remote.layer_norm(wide, np.ones((2, 1)), np.zeros(shape[2]), begin_axis=1, eps=0)
+        hurry.set()
+        assert y[0, :, -1].tolist() == [-1, 1]
+        got, wanted = streamed.result()[1], converse(stub, chunked(call, payload))[1]
+    assert got.keys() == wanted.keys()
+    assert all(ref.same_bits(got[name], wanted[name]) for name in wanted)
+    eventually(lambda: is_idle(server))

@@ -73,6 +73,10 @@ class EngineClient(asyncio.Protocol):
         self.own.give_back(start, size)
         self.row.cells[board.ARENA_BYTES] = self.own.used
 
+    def is_arena_wanted(self) -> bool:
+        """Whether any call waits for a lease."""
+        return bool(self.rows[-1, board.WANTED_BYTES])
+
     async def lease(self, size: int) -> int:
         start: int = await self._ask_for(link.LEASE, size, lambda late: self.tell(link.GIVE_BACK, late, size))
         return start

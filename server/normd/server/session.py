@@ -75,7 +75,7 @@ class Session:
         self._spawn(self._end_when_idle())
 
     def check_progress(self, now: float) -> None:
-        holds_up_others = self._uploads and self._engine.rows[-1, board.WANTED_BYTES]
+        holds_up_others = self._uploads and self._engine.is_arena_wanted()
         patience = SLOW_LINK_SECONDS if self._outbox.is_paced and not holds_up_others else STALL_SECONDS
         if (self._outbox.waiting_since or now) < now - patience:
             self._end(unread(patience))

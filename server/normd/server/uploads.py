@@ -1,7 +1,7 @@
 """A call whose payload spans messages.
 
 It leases all the arena that it needs at once, and turns a few pieces' worth as a ring: one piece is uploaded while
-another is computed, and a third is sent back.
+another is computed, and a third is sent back. If others wait for the arena, it lets them go first between two pieces.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from normd.server.engine_client import EngineClient
 from normd.server.layouts import Layout, Wholes
 from normd.server.recipes import Recipe, check_fit
 from normd.server.results import ResultHeader, failure, last_part
-from normd.server.settings import LEASED_ARENA_BYTES
+from normd.server.settings import BATCH_BYTES, LEASED_ARENA_BYTES
 from normd.wire.errors import NormdError
 from normd.wire.framing import Frame
 from normd.wire.pieces import Piece
@@ -25,6 +25,7 @@ from normd.wire.totals import Totals
 
 _RING = 3
 _RING_BYTES = LEASED_ARENA_BYTES // 8  # a larger piece goes round alone
+_TURN_SECONDS = 1  # for which a lease is kept, although others wait
 
 
 class _Running(NamedTuple):
@@ -45,7 +46,8 @@ class Upload:
         self._ring = len(first) if fits else 1
         self._size = max(self._common.size + self._ring * self._step, 256)
         check_fit(recipe, self._size)
-        self._arrived = time.monotonic()
+        self._arrived = self._leased_at = time.monotonic()
+        self._start: int | None = None  # of the lease
         self._free: asyncio.Queue[int] = asyncio.Queue()
         self._running: asyncio.Queue[_Running | None] = asyncio.Queue()
         self._launched: set[asyncio.Future[NormdError | None]] = set()
@@ -64,11 +66,10 @@ class Upload:
         """Answers the call. `uploaded` is called when no more of its payload will be read."""
         engine, entry = self._engine, self._entry
         engine.row.cells[board.INFLIGHT] += 1
-        start, status = None, "CANCELLED"
+        status = "CANCELLED"
         try:
-            start = await engine.lease(self._size)
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._receive(start, read_into)).add_done_callback(lambda _: uploaded())
+                tasks.create_task(self._receive(read_into)).add_done_callback(lambda _: uploaded())
                 totals = await self._send_parts(send)
             status = self._error.status if self._error else "OK"
         finally:
@@ -76,17 +77,42 @@ class Upload:
             engine.row.count_requests(
                 self._recipe.plan.op.name, status, time.monotonic() - self._arrived, entry.counted
             )
-            if start is not None:
+            if (start := self._start) is not None:
                 # Not before the device is done with it.
                 asyncio.gather(*self._launched).add_done_callback(
                     lambda _: engine.tell(link.GIVE_BACK, start, self._size)
                 )
         await send(failure(entry.id, self._error) if self._error else last_part(entry.id, totals.result()))
 
-    async def _receive(self, common: int, read_into: Callable[[memoryview], Awaitable[None]]) -> None:
-        arena, recipe = self._engine.arena, self._recipe
+    async def _lease(self) -> int:
+        """Returns the start of the common area, which the ring follows."""
+        self._start = start = await self._engine.lease(self._size)
+        self._leased_at = time.monotonic()
         for index in range(self._ring):
-            self._free.put_nowait(common + self._common.size + index * self._step)
+            self._free.put_nowait(start + self._common.size + index * self._step)
+        return start
+
+    def _should_make_way(self) -> bool:
+        return (
+            self._engine.is_arena_wanted()
+            and time.monotonic() - self._leased_at > _TURN_SECONDS
+            and self._common.size <= BATCH_BYTES  # it must be kept elsewhere meanwhile
+        )
+
+    async def _make_way(self, common: int) -> int:
+        """Gives the lease back once its pieces are answered, and queues for another."""
+        for _ in range(self._ring):
+            await self._free.get()
+        arena, size = self._engine.arena, self._common.size
+        kept = bytes(arena[common : common + size])
+        self._start = None
+        self._engine.tell(link.GIVE_BACK, common, self._size)
+        common = await self._lease()
+        arena[common : common + size] = kept
+        return common
+
+    async def _receive(self, read_into: Callable[[memoryview], Awaitable[None]]) -> None:
+        arena, recipe, common = self._engine.arena, self._recipe, await self._lease()
         try:
             recipe.keep(self._common, arena, common)
             for operand in recipe.order:
@@ -95,6 +121,8 @@ class Upload:
                     await read_into(arena[place : place + recipe.plan.inputs[operand].nbytes])
             self._common.spell_out(arena, common)
             for piece in self._pieces:
+                if self._should_make_way():
+                    common = await self._make_way(common)
                 layout, start = self._layout(piece), await self._free.get()
                 if self._error:
                     break
