@@ -9,6 +9,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
@@ -77,6 +78,11 @@ def is_ready(server):
 
 def is_idle(server):
     return metric(server, "normd_arena_used_bytes") == metric(server, "normd_inflight_requests") == 0
+
+
+def arena_filler(width):
+    """x, weight and bias for `begin_axis=1`. Broadcast, they take 44 bytes of the arena for each unit of `width`."""
+    return np.broadcast_to(np.array([[1], [3]], np.float16), (1, 2, width)), np.ones((2, 1)), np.zeros(width)
 
 
 def refusal(*arguments):

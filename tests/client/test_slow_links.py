@@ -6,12 +6,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from normd.cli.processes import ServerProcess
 from normd.client import Client
 from tests import reference as ref
-from tests.servers import eventually, is_idle, metric
+from tests.servers import arena_filler, eventually, is_idle, metric
 
 
 class Link(contextlib.ExitStack):
@@ -91,8 +89,7 @@ def test_calls_finish_over_links_that_are_slow_or_turn_so():
 
 def test_a_stalled_link_gives_up_the_arena_to_a_call_that_waits_for_it():
     # Broadcast, the weight and the bias take over half of the arena.
-    shape = (1, 2, 21 << 20)
-    x, weight, bias = np.broadcast_to(np.array([[1], [3]], np.float16), shape), np.ones((2, 1)), np.zeros(shape[2])
+    x, weight, bias = arena_filler(21 << 20)
     with (
         ServerProcess("--device", "cpu", "--workers", "1") as server,
         ThreadPoolExecutor(1) as pool,

@@ -14,7 +14,7 @@ from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES, STREAMS
 from normd.v1.normd_pb2_grpc import NormServiceStub
 from tests import reference as ref
 from tests.server.stubs import chunked, compute, converse, header
-from tests.servers import engine_paused, eventually, is_idle, metric
+from tests.servers import arena_filler, engine_paused, eventually, is_idle, metric
 
 
 def test_calls_beyond_the_queue_are_shed_and_the_client_sends_them_again(server):
@@ -49,8 +49,7 @@ def test_calls_beyond_the_queue_are_shed_and_the_client_sends_them_again(server)
 
 def test_eight_pieces_that_each_need_most_of_the_arena_all_finish(server):
     # Broadcast, the weight and the bias take far more of the arena than of the wire.
-    shape = (1, 2, 21 << 20)
-    x, weight, bias = np.broadcast_to(np.array([[1], [3]], np.float16), shape), np.ones((2, 1)), np.zeros(shape[2])
+    x, weight, bias = arena_filler(21 << 20)
     assert 2 * x.size * 8 > LEASED_ARENA_BYTES / 2
 
     def call(_):
@@ -121,13 +120,12 @@ def test_a_long_stream_lets_a_call_that_waits_for_its_arena_go_first(server, rem
         assert hurry.is_set(), "the other call had to wait for all of this one"
 
     # Broadcast, the weight and the bias leave the arena no room for anything else.
-    shape = (1, 2, (LEASED_ARENA_BYTES - (1 << 20)) // 44)
-    wide = np.broadcast_to(np.array([[1], [3]], np.float16), shape)
+    wide = arena_filler((LEASED_ARENA_BYTES - (1 << 20)) // 44)
     with grpc.insecure_channel(server.address) as channel, ThreadPoolExecutor(1) as pool:
         stub = NormServiceStub(channel)
         streamed = pool.submit(converse, stub, slowly())
         eventually(lambda: metric(server, "normd_arena_used_bytes"))
-        y = remote.layer_norm(wide, np.ones((2, 1)), np.zeros(shape[2]), begin_axis=1, eps=0)
+        y = remote.layer_norm(*wide, begin_axis=1, eps=0)
         hurry.set()
         assert y[0, :, -1].tolist() == [-1, 1]
         got, wanted = streamed.result()[1], converse(stub, chunked(call, payload))[1]
