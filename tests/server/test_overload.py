@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -11,6 +12,7 @@ import pytest
 
 from normd.client import Client, InvalidArgumentError
 from normd.server.settings import LEASED_ARENA_BYTES, QUEUED_BYTES, STREAMS
+from normd.v1 import normd_pb2 as pb
 from normd.v1.normd_pb2_grpc import NormServiceStub
 from tests import reference as ref
 from tests.server.stubs import chunked, compute, converse, header
@@ -131,4 +133,31 @@ def test_a_long_stream_lets_a_call_that_waits_for_its_arena_go_first(server, rem
         got, wanted = streamed.result()[1], converse(stub, chunked(call, payload))[1]
     assert got.keys() == wanted.keys()
     assert all(ref.same_bits(got[name], wanted[name]) for name in wanted)
+    eventually(lambda: is_idle(server))
+
+
+def test_a_stream_that_has_failed_does_not_queue_for_the_arena_again(server):
+    x = ref.normal((12_000, 1000))
+    expiring = chunked(header(1, "layer_norm", {"x": x}, timeout=0.1), x.tobytes())
+    row, weight, bias = arena_filler((LEASED_ARENA_BYTES - (1 << 20)) // 44)
+    wide = header(1, "layer_norm", {"weight": weight, "bias": bias, "x": row}, {"begin_axis": 1})
+    feed = queue.SimpleQueue()
+
+    def late():
+        yield next(expiring)
+        eventually(lambda: metric(server, "normd_arena_used_bytes"))
+        feed.put(pb.StreamRequest(calls=[wide]))
+        eventually(lambda: metric(server, "normd_inflight_requests") == 2)
+        time.sleep(1.1)  # its turn is over
+        yield from expiring
+
+    with grpc.insecure_channel(server.address) as channel:
+        stub = NormServiceStub(channel)
+        holder = stub.Stream(iter(feed.get, None))  # keeps the whole arena until it is cut off for stalling
+        try:
+            assert converse(stub, late())[1].code == grpc.StatusCode.DEADLINE_EXCEEDED.value[0]
+            eventually(lambda: metric(server, "normd_arena_used_bytes") > LEASED_ARENA_BYTES // 2, 5)
+        finally:
+            holder.cancel()
+            feed.put(None)
     eventually(lambda: is_idle(server))

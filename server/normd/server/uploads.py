@@ -100,9 +100,7 @@ class Upload:
         )
 
     async def _make_way(self, common: int) -> int:
-        """Gives the lease back once its pieces are answered, and queues for another."""
-        for _ in range(self._ring):
-            await self._free.get()
+        """Gives the lease back, and queues for another."""
         arena, size = self._engine.arena, self._common.size
         kept = bytes(arena[common : common + size])
         self._start = None
@@ -122,6 +120,10 @@ class Upload:
             self._common.spell_out(arena, common)
             for piece in self._pieces:
                 if self._should_make_way():
+                    for _ in range(self._ring):  # until its pieces are answered
+                        await self._free.get()
+                    if self._error:
+                        break
                     common = await self._make_way(common)
                 layout, start = self._layout(piece), await self._free.get()
                 if self._error:
