@@ -77,7 +77,7 @@ def test_an_api_server_accepts_the_manifests(tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("extra", ["server", "cuda13"])
+@pytest.mark.parametrize("extra", ["server", "cuda12", "cuda13"])
 def test_the_image_serves_a_call_and_stops_cleanly(extra, tmp_path_factory):
     folder, secrets = tmp_path_factory.mktemp("image"), tmp_path_factory.mktemp("secrets")
     issue_secrets(secrets)
