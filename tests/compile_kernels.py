@@ -13,7 +13,7 @@ from normd.wire.dtypes import TensorType
 from normd.wire.ops import OPS, Axes
 from normd.wire.plans import plan_call
 
-ROWS = [(700, 3), (70, 768), (9, 4099), (3, 40_000), (2, 140_001)]
+ROWS = [(700, 3), (40, 75), (70, 768), (9, 4099), (3, 40_000), (2, 140_001)]
 IMAGES = [(512, 64), (4, 64, 3), (8, 224, 7, 7), (2, 2, 400, 400)]
 
 

@@ -29,12 +29,14 @@ def input_sets(case):
     return [case.inputs("cuda") for _ in range(min(max(math.ceil(ROTATED_BYTES / case.input_bytes), 2), 32))]
 
 
-def device_microseconds(function, sets, replays=9):
+def device_microseconds(function, sets, replays=9, pause=0.2):
+    """A capture frees torch's cached memory, and the card is slower for a moment after that: hence the `pause`."""
     function(**sets[0])
     graph, calls = torch.cuda.CUDAGraph(), sets * math.ceil(8 / len(sets))
     with torch.cuda.graph(graph):
         # Outputs are kept, so that each call writes to memory of its own.
         outputs = [function(**inputs) for inputs in calls]
+    time.sleep(pause)
     times = []
     for _ in range(replays + 1):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

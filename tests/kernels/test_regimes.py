@@ -7,7 +7,7 @@ from tests import reference as ref
 from tests.reference import FLOATS, INTEGERS, normal
 
 # From many rows in a warp, through one row in a block or a cluster, to rows that are read twice; each whole and odd.
-WIDTHS = [1, 2, 3, 8, 13, 64, 100, 129, 768, 1001, 4096, 4099, 12288, 20001, 65536, 131072, 300_001]
+WIDTHS = [1, 2, 3, 8, 13, 64, 75, 100, 129, 768, 1001, 4096, 4099, 12288, 20001, 65536, 131072, 300_001]
 IMAGES = [
     (3, 6),
     (70, 3),

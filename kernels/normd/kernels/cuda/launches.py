@@ -91,7 +91,8 @@ class _Planner:
     def _resident_tiling(self) -> Tiling | None:
         if self.across_units or self.repeats > 1:
             return None
-        return tilings.forward_tiling(self.length, self.whole, self.statistics_only, self.card)
+        crowded = self.residual or not self.aligned
+        return tilings.forward_tiling(self.length, self.whole, self.statistics_only, crowded, self.card)
 
     def _launch(self, variant: Variant, blocks: int, threads: int, *, height: int = 1, **geometry: int) -> None:
         p = self.problem
@@ -179,7 +180,7 @@ class _Planner:
         teams = min(256 // lanes, ceil_div(rows, 4))
         tiles = ceil_div(rows, teams * steps)
         aligned = self.aligned and self.repeats * self.problem.groups * self.problem.inner % self.vector == 0
-        variant = self.base._replace(kernel=kernel, aligned=aligned, **tilings.COLUMN_SETTINGS)
+        variant = self.base._replace(kernel=kernel, aligned=aligned, **tilings.column_settings(aligned, self.vector))
         geometry = {"lanes": lanes, "tiles": tiles, "extent": ceil_div(rows, tiles), "columns": columns}
         self._launch(variant, self.samples * tiles * strips, lanes * teams, **geometry)
         return tiles

@@ -6,7 +6,6 @@
 from typing import Any, NamedTuple
 
 APPLY_STEPS = 16  # vectors for each thread of a last pass over columns
-COLUMN_SETTINGS: dict[str, Any] = {"vectors": 4, "min_blocks": 2}
 
 
 class Card(NamedTuple):
@@ -44,26 +43,49 @@ def lanes_for(length: int, vectors: int) -> int:
     return power_of_two(lanes) if lanes <= 32 else ceil_div(lanes, 32) * 32
 
 
-def forward_tiling(length: int, whole: bool, moments: bool, card: Card) -> Tiling | None:
-    """For a row of `length` vectors, the last of them `whole` or not. None if it is too long."""
-    vectors = 1 if length == 1 else 2 if length <= 8 else 8 if moments and whole and length > 64 else 4
+def forward_tiling(length: int, whole: bool, moments: bool, crowded: bool, card: Card) -> Tiling | None:
+    """For a row of `length` vectors, the last of them `whole` or not. None if it is too long.
+
+    If `crowded`, a thread loads each vector twice over: with a residual, or from an address that is not aligned.
+    """
     cluster = power_of_two(ceil_div(length, 2048))
     if cluster > (8 if card.has_clusters and not moments else 1):
         return None
+    if length <= 8:
+        vectors = min(length, 2)
+    elif whole:
+        vectors = 8 if cluster > 1 or (moments and length > 64) else 4
+    else:
+        vectors = 6 if moments or lanes_for(length, 6) < min(lanes_for(length, 4), 32) else 4
     lanes = lanes_for(ceil_div(length, cluster), vectors)
-    bounds = (512, 2) if lanes > 256 else (256, 4 if whole else 3)
+    if vectors == 6:
+        bounds = (384, 2)
+    elif vectors == 8 and (crowded or not moments):
+        bounds = (256, 2 if crowded else 3)
+    else:
+        bounds = (512, 2) if lanes > 256 else (256, 4)
     return Tiling(lanes, vectors, cluster, 128 if lanes <= 32 else lanes, *bounds)
 
 
 def gradient_tiling(length: int, whole: bool, vector: int, card: Card) -> Tiling | None:
-    """A thread keeps two sums for each of its `vector` values, so halves leave room for fewer threads."""
-    vectors = 1 if length == 1 else 2 if length <= 8 else 3 if 64 < length <= 96 else 4
-    most = 384 if vector == 8 and vectors > 2 else 512
-    cluster = power_of_two(ceil_div(length, most * vectors))
-    if cluster > (8 if card.has_clusters else 1):
-        return None
-    lanes = lanes_for(ceil_div(length, cluster), vectors)
-    return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else most // lanes * lanes, most, 1, staged=True)
+    """The tiling in which a multiprocessor holds most values.
+
+    A thread keeps two sums for each of its `vector` values, so halves leave room for fewer threads.
+    """
+
+    def tiling(vectors: int, most: int) -> Tiling:
+        cluster = power_of_two(ceil_div(length, most * vectors))
+        lanes = lanes_for(ceil_div(length, cluster), vectors)
+        return Tiling(lanes, vectors, cluster, lanes if cluster > 1 else most // lanes * lanes, most, 1, staged=True)
+
+    if length <= 8:
+        return tiling(min(length, 2), 512)
+    choices = (tiling(3, 512), tiling(4, 512 if whole and vector < 8 else 384))
+    return max(
+        (each for each in choices if each.cluster <= (8 if card.has_clusters else 1)),
+        key=lambda each: each.max_threads // each.lanes / each.cluster,
+        default=None,
+    )
 
 
 def tile_tiling(length: int) -> Tiling:
@@ -104,9 +126,13 @@ def run_settings(gradient: bool, whole: bool) -> dict[str, int]:
     return {"vectors": 2 if gradient or not whole else 4, "max_threads": 512, "min_blocks": 2}
 
 
+def column_settings(aligned: bool, vector: int) -> dict[str, Any]:
+    return {"vectors": 8 if aligned and vector <= 8 else 4, "min_blocks": 2}
+
+
 def column_steps(length: int, alone: bool, card: Card) -> int:
     """Vectors for each thread to sum, of a sample of `length`. If `alone`, no other sample helps to fill the card."""
     if not alone:
-        return 32
+        return 64
     wave = card.multiprocessors * 2 * 256
     return max(ceil_div(length, wave * ceil_div(length, wave * 128)) * 21 // 20, 8)
