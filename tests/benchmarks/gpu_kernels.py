@@ -30,7 +30,7 @@ def input_sets(case):
 
 
 def device_microseconds(function, sets, replays=9, pause=0.2):
-    """A capture frees torch's cached memory, and the card is slower for a moment after that: hence the `pause`."""
+    """A capture frees torch's cached memory. The `pause` keeps any work that this leaves the driver out of the time."""
     function(**sets[0])
     graph, calls = torch.cuda.CUDAGraph(), sets * math.ceil(8 / len(sets))
     with torch.cuda.graph(graph):
