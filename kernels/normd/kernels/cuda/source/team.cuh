@@ -111,6 +111,9 @@ template <class A, int N> __device__ inline void add_teams(A (&values)[N], int l
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] += handed[i][threadIdx.x];
     }
+    // One barrier orders these reads before the next writes. But where a kernel also has named barriers, racecheck
+    // (CUDA 13.0) reports a race across one, and none across two.
+    __syncthreads();
     __syncthreads();
     teams = kept;
   }
