@@ -43,7 +43,7 @@ def test_the_client_imports_nothing_slow():
     script = "import inspect, sys, normd.client; inspect.signature(normd.client.Client.__init__); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "normd.client" in loaded
-    assert not {"ml_dtypes", "numba", "prometheus_client", "rich", "torch"} & set(loaded)
+    assert not {"google.protobuf", "ml_dtypes", "numba", "prometheus_client", "rich", "torch"} & set(loaded)
 
 
 def test_bfloat16_may_be_named_before_its_library_is_imported():

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from normd.cli.connecting import file_option
+from normd.wire.addresses import DEFAULT_ADDRESS
 from normd.wire.errors import UnavailableError
-from normd.wire.messages import DEFAULT_ADDRESS
 lazy from normd.server import access, settings, supervisor
 
 _NEEDED = ("numba", "uvloop", "prometheus_client", "grpc_health", "grpc_reflection", "cryptography")

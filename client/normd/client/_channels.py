@@ -11,14 +11,14 @@ from typing import Any
 
 import grpc
 
+from normd.wire.addresses import sharing_path
 from normd.wire.errors import BY_STATUS, InvalidArgumentError, NormdError, UnavailableError
 from normd.wire.memory import CAN_SHARE
-from normd.wire.messages import TRANSPORT_OPTIONS, sharing_path
 from normd.wire.tokens import METADATA_KEY, PREFIX, check_token
+lazy from normd.wire.messages import TRANSPORT_OPTIONS
 
 type _Pem = str | os.PathLike[str] | bytes | None
 _OPTIONS = [
-    *TRANSPORT_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # or all channels would share one connection
     ("grpc.enable_retries", 0),  # they would keep a copy of what is sent; pieces are retried here instead
     ("grpc.min_reconnect_backoff_ms", 8_000),  # which is also the time allowed for connecting
@@ -99,7 +99,11 @@ class Endpoint:
 
     def channel(self) -> grpc.Channel:
         """To be opened, used and closed `in_grpc`."""
-        options: list[tuple[str, Any]] = [*_OPTIONS, ("grpc.enable_http_proxy", int(not self._is_on_this_host))]
+        options: list[tuple[str, Any]] = [
+            *TRANSPORT_OPTIONS,
+            *_OPTIONS,
+            ("grpc.enable_http_proxy", int(not self._is_on_this_host)),
+        ]
         if self.tls and self.tls.server_name:
             options.append(("grpc.ssl_target_name_override", self.tls.server_name))
         if self.tls and not self.is_unix:

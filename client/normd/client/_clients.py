@@ -13,14 +13,14 @@ from normd.client._api import LayerNormBackward, LayerNormForward, Methods, Mome
 from normd.client._arrays import Tensor
 from normd.client._channels import TLS, Endpoint
 from normd.client._handles import Handle
-from normd.client._remote import Remote
 from normd.client._transport import Info, Request, Transport
+from normd.wire.addresses import DEFAULT_ADDRESS
 from normd.wire.dtypes import Array
 from normd.wire.errors import InvalidArgumentError, UnavailableError
-from normd.wire.messages import DEFAULT_ADDRESS
 from normd.wire.stats import ChannelStats
 lazy from normd.client._local import Local
 lazy from normd.client._measured import MeasuredRemote
+lazy from normd.client._remote import Remote
 
 type _Later[T] = Coroutine[Any, Any, T]
 type _Metrics = CollectorRegistry | bool  # an alias, or reading a signature would import the extra

@@ -9,10 +9,11 @@ import numpy as np
 
 from normd.client._handles import new_number
 from normd.v1 import normd_pb2 as pb
+from normd.wire.addresses import sharing_path
 from normd.wire.dtypes import Array
 from normd.wire.errors import UnavailableError
 from normd.wire.memory import create_memory
-from normd.wire.messages import read_error, sharing_path
+from normd.wire.messages import read_error
 from normd.wire.pieces import PIECE_BYTES
 
 _PINNING_SECONDS = 120

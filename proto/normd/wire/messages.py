@@ -13,7 +13,6 @@ from normd.wire.ops import Operand, Slot
 from normd.wire.plans import Plan, plan_call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NormService"].full_name
-DEFAULT_ADDRESS = "127.0.0.1:7411"
 CROWDED, FINGERPRINT = "normd-crowded", "normd-fingerprint"  # in a stream's initial metadata
 HANDLE_BYTES = 64 << 20  # on one stream
 HANDLES = 4096
@@ -28,15 +27,6 @@ TRANSPORT_OPTIONS = [
 _DTYPES = {pb.DataType.Value(f"DATA_TYPE_{name.upper()}"): name for name in DTYPES}
 _LAYOUTS = {pb.LAYOUT_NCHW: "nchw", pb.LAYOUT_NHWC: "nhwc"}
 _STATUSES = {code.value[0]: code.name for code in grpc.StatusCode}
-
-
-def socket_path(target: str) -> str:
-    return target.removeprefix("unix:").removeprefix("//")
-
-
-def sharing_path(target: str) -> str:
-    """Where a server on a `unix:` target takes regions of shared memory."""
-    return socket_path(target) + ".shm"
 
 
 def type_fields(tensor: TensorType) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import stat
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from normd.wire.addresses import sharing_path, socket_path
 from normd.wire.errors import InvalidArgumentError, UnavailableError
-from normd.wire.messages import sharing_path, socket_path
 
 
 class Listeners(ExitStack):
