@@ -1,4 +1,7 @@
-"""Compiles every family of CUDA kernels, in each of its modes and dtypes, for sm_80 and sm_90. It needs no card."""
+"""Compiles every family of CUDA kernels, in each of its modes and dtypes. It needs no card.
+
+For sm_80 it takes one variant of each family, dtype and way of loading: little of the source differs by card.
+"""
 
 import itertools
 import os
@@ -34,6 +37,10 @@ def main():
         for arch in (80, 90)
         for launch in program(plan.problem, plan.units, True, index % 2 == 0, Card(arch, 108)).launches
     }
+    older = {
+        (variant.kernel, variant.x, variant.aligned): (variant, arch) for variant, arch in sorted(jobs) if arch == 80
+    }
+    jobs = {job for job in jobs if job[1] == 90} | set(older.values())
     families = {
         file.name.removesuffix(".cu")
         for file in files("normd.kernels.cuda").joinpath("source").iterdir()

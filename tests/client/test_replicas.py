@@ -1,8 +1,11 @@
 """One client, several servers."""
 
 import contextlib
+import os
 import platform
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -52,9 +55,18 @@ def test_a_name_stands_for_all_its_addresses(monkeypatch):
         eventually(both_have_served)
 
 
-def test_one_tensor_is_never_striped_across_fingerprints(monkeypatch):
+def test_a_processors_features_are_part_of_its_fingerprint(monkeypatch):
+    usual = Client.local("cpu").info().fingerprint
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+sse2,+avx,+f16c,+fma" if platform.machine() == "x86_64" else "+neon")
+    script = "from normd.client import Client; print(Client.local('cpu').info().fingerprint)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() != usual
+
+
+def test_one_tensor_is_never_striped_across_fingerprints(monkeypatch, tmp_path):
+    (newer := tmp_path / "normd-99.dist-info").mkdir()
+    (newer / "METADATA").write_text("Name: normd\nVersion: 99\n")
     with replicas(1) as (usual,):
-        monkeypatch.setenv("NUMBA_CPU_FEATURES", "+sse2,+avx,+f16c,+fma" if platform.machine() == "x86_64" else "+neon")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
         with replicas(1) as (other,), Client([usual.address, other.address]) as client:
             assert Client(usual.address).info().fingerprint != Client(other.address).info().fingerprint
             for _ in range(4):
